@@ -64,7 +64,7 @@ class Recipe:
         return replace(self, training=replace(self.training, **training))
 
     def overridden(self, options: Mapping[str, Any]) -> "Recipe":
-        """With users' overrides: `name` for an argument of the method, `training.name` or `adaptation.name` otherwise."""
+        """With overrides: `name` for an argument of the method, else `training.name` or `adaptation.name`."""
         owners = [cls for cls in CLASSES[self.kind].__mro__ if issubclass(cls, Method)]
         parameters = (item for cls in owners for item in inspect.signature(cls).parameters.values())
         current = {item.name: item.default for item in parameters if item.default is not item.empty} | self.settings
@@ -93,7 +93,7 @@ COMPACT_RATES = {
     "attnseq": 1e-2,
     "attnseq-large": 1e-2,
     "ddpm": 1e-2,
-    "cardiogan": 1e-3,
+    "cardiogan": 3e-3,
 }
 
 # %% ../../nbs/experiments/04_presets.ipynb #e8a8ddd1
@@ -137,8 +137,12 @@ def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
         "ddpm": ("Diffusion", dict(network=backbone, inputs=7)),
         "cardiogan": ("CardioGAN", dict(network=generator, critic=critic)),
     }
-    crop, adaptation = (0, PAPER_ADAPTATION) if paper else (512, COMPACT_ADAPTATION)
-    return {name: Recipe(kind, {**kw, "crop": crop}, budgets[name], adaptation) for name, (kind, kw) in methods.items()}
+    rivals = {name: Recipe(kind, kw, budgets[name], PAPER_ADAPTATION) for name, (kind, kw) in methods.items()}
+    if paper:
+        return rivals
+    # AttnSeq's positions are absolute, so it must train on whole windows: 7 hold as many samples as 16 crops.
+    sized = {name: r.trained(batch=7) if name.startswith("attnseq") else r.but(crop=512) for name, r in rivals.items()}
+    return {name: replace(recipe, adaptation=COMPACT_ADAPTATION) for name, recipe in sized.items()}
 
 # %% ../../nbs/experiments/04_presets.ipynb #15fc38f1
 def _beats_first(paper: bool) -> Recipe:
@@ -171,7 +175,7 @@ def _ecg_methods(paper: bool) -> dict[str, Recipe]:
 
 # %% ../../nbs/experiments/04_presets.ipynb #9cea122b
 def _endpoint(task: str) -> dict[str, Any]:
-    """Chosen on validation subjects. Pulses are scored zero-shot, so they need more defence against memorising people."""
+    """Chosen on validation subjects. Pulses are scored zero-shot, so memorising people must be made hard."""
     if task == "pulse":
         return dict(geodesic_weight=1.0, turn_source=0.3, turn_ecg=3.0, stretch=0.25, mix=0.3, contaminate=1.0)
     return dict(geodesic_weight=0.6, turn_all=3.0, mix=0.4, hide_ecg=0.15 if task == "scg" else 0.5)
