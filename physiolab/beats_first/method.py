@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PIECE', 'OVERLAP', 'sketch', 'Beats', 'NotTheSameHeart', 'BeatsFirst']
 
-# %% ../../nbs/beats_first/06_method.ipynb #fb3f7083
+# %% ../../nbs/beats_first/06_method.ipynb #dcc36e34
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
+from scipy import ndimage, special
 from torch import Generator, Tensor, nn
 
 from . import timing
@@ -29,17 +29,17 @@ from ..signals.beats import nearest
 from ..signals.delay import common_delay, find_delay, same_heart
 from ..signals.template import GRID, draw
 
-# %% ../../nbs/beats_first/06_method.ipynb #4857d0ec
+# %% ../../nbs/beats_first/06_method.ipynb #51d2d430
 PIECE, OVERLAP = 2**16, 2**9  # samples drawn at a time, and more than the flow can see to either side
 
-# %% ../../nbs/beats_first/06_method.ipynb #cffc15cc
+# %% ../../nbs/beats_first/06_method.ipynb #41ff6ad3
 def sketch(template: np.ndarray, beats: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(3, time) inputs of the flow: the template at the beats, and the seconds since and until a beat."""
     edges = np.concatenate([[-np.inf], beats, [np.inf]])
     after = np.searchsorted(edges, times)
     return np.stack([draw(template, beats, times), *np.minimum([times - edges[after - 1], edges[after] - times], 1.5)])
 
-# %% ../../nbs/beats_first/06_method.ipynb #a7dead27
+# %% ../../nbs/beats_first/06_method.ipynb #713f42b3
 @dataclass(frozen=True, eq=False)
 class Beats:
     """R times in seconds, the confidence of each, and where (at the tracker's rate) the input was usable."""
@@ -48,11 +48,11 @@ class Beats:
     confidence: np.ndarray
     usable: np.ndarray
 
-# %% ../../nbs/beats_first/06_method.ipynb #d06ccde4
+# %% ../../nbs/beats_first/06_method.ipynb #ee8bc295
 class NotTheSameHeart(InputError):
     """The PPG and the ECG given for calibration do not follow each other."""
 
-# %% ../../nbs/beats_first/06_method.ipynb #301e131d
+# %% ../../nbs/beats_first/06_method.ipynb #67747289
 class BeatsFirst(Method):
     """`tracker` and `drawer` hold the settings of the two networks, which train side by side in one `fit`."""
 
@@ -149,12 +149,13 @@ class BeatsFirst(Method):
         delay = find_delay(pulses, truth, population[0])
         if not same_heart(pulses, truth, delay):
             raise NotTheSameHeart(
-                f"The PPG and the ECG do not seem to be of the same heart: at best {delay.share:.0%} of the pulses follow "
-                "an R peak. Check the channels, and check the clocks with `physiolab align`."
+                f"The PPG and the ECG do not seem to be of the same heart: at best {delay.share:.0%} of the pulses "
+                "follow an R peak. Check the channels, and check the clocks with `physiolab align`."
             )
         person = self._pooled([self._match(track, inside, beats, delay.seconds) for _, track, inside, beats in tracks])
         own = copy.deepcopy(self)
-        own._store(template=window_template(support), personal=timing.personal_delay(person, population))
+        template = ndimage.gaussian_filter1d(window_template(support), 0.006 / (GRID[1] - GRID[0]))
+        own._store(template=template, personal=timing.personal_delay(person, population))
         return own
 
     def beats(self, stream: np.ndarray) -> Beats:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CACHE_VERSION', 'MOTION', 'DATASETS', 'Dataset', 'save_windows', 'load_windows', 'simulated_windows']
 
-# %% ../../nbs/data/07_catalogue.ipynb #88ac2a00
+# %% ../../nbs/data/07_catalogue.ipynb #1fa23997
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -21,11 +21,11 @@ from .windows import TASKS, Windows, make_windows
 from ..errors import InputError, choose
 from ..storage import atomic, cache_dir, data_dir
 
-# %% ../../nbs/data/07_catalogue.ipynb #c454e7d2
+# %% ../../nbs/data/07_catalogue.ipynb #c5d7f13b
 CACHE_VERSION = 1  # raise it when a loader, the simulator or the cutting changes
 MOTION = {axis: axis for axis in ACC}
 
-# %% ../../nbs/data/07_catalogue.ipynb #b1ee5609
+# %% ../../nbs/data/07_catalogue.ipynb #885c92de
 @dataclass(frozen=True)
 class Dataset:
     """A source of recordings.
@@ -63,6 +63,8 @@ class Dataset:
     def recordings(self, task: str) -> Iterator[Recording]:
         """Recordings whose channels are named by their role in `task`."""
         roles, found = choose(f"{self.name} task", task, self.tasks), False
+        if (self.folder / ".incomplete").exists():
+            raise InputError(f"{self.folder} is only partly fetched. Run: physiolab datasets fetch {self.name}")
         for recording in self.load(self.folder):
             found = True
             yield replace(recording, channels={role: recording[name] for role, name in roles.items()})
@@ -74,7 +76,7 @@ class Dataset:
 
     def fingerprint(self, task: str) -> str:
         """Changes whenever the windows of `task` would."""
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
+        files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
         roles = choose(f"{self.name} task", task, self.tasks)
         return hashlib.sha256(repr((CACHE_VERSION, self.name, TASKS[task], roles, files)).encode()).hexdigest()[:20]
 
@@ -87,7 +89,7 @@ class Dataset:
         save_windows(windows, path)
         return windows
 
-# %% ../../nbs/data/07_catalogue.ipynb #c1069895
+# %% ../../nbs/data/07_catalogue.ipynb #98a12027
 def save_windows(windows: Windows, path: Path) -> None:
     """Write windows as one NumPy archive, with no pickled objects."""
     about = json.dumps({"task": windows.spec.task, "simulated": windows.simulated, "dropped": windows.dropped})
@@ -96,7 +98,7 @@ def save_windows(windows: Windows, path: Path) -> None:
     with atomic(path) as scratch:
         np.savez(scratch, **arrays)
 
-# %% ../../nbs/data/07_catalogue.ipynb #32fc2e11
+# %% ../../nbs/data/07_catalogue.ipynb #f32e5024
 def load_windows(path: Path) -> Windows:
     """Read what `save_windows` wrote."""
     with np.load(path) as file:
@@ -105,11 +107,11 @@ def load_windows(path: Path) -> Windows:
     streams = {str(record): arrays.pop(f"stream{k}") for k, record in enumerate(arrays.pop("streamed"))}
     return Windows(TASKS[about.pop("task")], streams=streams, **about, **arrays)
 
-# %% ../../nbs/data/07_catalogue.ipynb #b5a06001
+# %% ../../nbs/data/07_catalogue.ipynb #0be47370
 def _scg_tasks(source: str, target: str, ecg: str) -> dict[str, dict[str, str]]:
     return {task: {"source": source, "target": target, "ecg": ecg} for task in ("scg", "scg-sliding")}
 
-# %% ../../nbs/data/07_catalogue.ipynb #e188c8b6
+# %% ../../nbs/data/07_catalogue.ipynb #0146d003
 DATASETS = {
     dataset.name: dataset
     for dataset in (
@@ -188,7 +190,7 @@ DATASETS = {
     )
 }
 
-# %% ../../nbs/data/07_catalogue.ipynb #d6c79430
+# %% ../../nbs/data/07_catalogue.ipynb #85b889c6
 def simulated_windows(task: str, people: int = 4, seconds: float = 60) -> Windows:
     """A small simulated cohort for examples and tests; not cached."""
     small = replace(DATASETS["simulated"], load=lambda _: (simulate(seed, seconds) for seed in range(people)))

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['ACC', 'KINDS', 'Channel', 'Recording']
 
-# %% ../../nbs/data/01_recording.ipynb #1d46622d
+# %% ../../nbs/data/01_recording.ipynb #e4e4ae5b
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+
 from ..errors import InputError, choose
 
-# %% ../../nbs/data/01_recording.ipynb #fa8cb67f
+# %% ../../nbs/data/01_recording.ipynb #a6499c1c
 ACC = ("acc_x", "acc_y", "acc_z")
-KINDS = ("ppg", "ppg2", "ecg", "scg", "gyro", "abp", *ACC)
+KINDS = ("ppg", "ppg2", "ecg", "scg", "gyro", "abp", *ACC, "source", "target")
 
-# %% ../../nbs/data/01_recording.ipynb #dbea2fa5
+# %% ../../nbs/data/01_recording.ipynb #50fc686b
 @dataclass(frozen=True, eq=False)
 class Channel:
     """One evenly sampled signal.
@@ -27,7 +28,8 @@ class Channel:
     fs : true rate in Hz
     start : time of the first sample, in seconds from the start of the recording
     unit : physical unit; acceleration is always in g
-    kind : one of `KINDS`, or "" when unknown; `ppg2` is a second optical channel at the same site
+    kind : one of `KINDS`, or "" when unknown; `ppg2` is a second optical channel at the same site, and
+        `source` and `target` are given by the user to say what is translated into what
     """
 
     values: np.ndarray
@@ -55,9 +57,13 @@ class Channel:
     def between(self, start: float, end: float) -> "Channel":
         """The samples in [start, end) seconds, on the same clock."""
         first, last = np.clip(np.ceil((np.array([start, end]) - self.start) * self.fs - 1e-6), 0, len(self.values))
-        return replace(self, values=self.values[int(first) : int(last)], start=self.start + first / self.fs)
+        return replace(self, values=self.values[int(first) : int(last)], start=self.start + float(first) / self.fs)
 
-# %% ../../nbs/data/01_recording.ipynb #75c7c906
+    def delayed(self, seconds: float) -> "Channel":
+        """The same samples, that much later."""
+        return replace(self, start=float(self.start + seconds))
+
+# %% ../../nbs/data/01_recording.ipynb #d0c4522a
 @dataclass(frozen=True, eq=False)
 class Recording:
     """Channels on one clock, from one person.
@@ -66,7 +72,7 @@ class Recording:
     ----------
     channels : channels by name
     name, subject : the record, and the person (or group that may be one person) it came from
-    clock : Unix time of second 0, when the device gave one
+    clock : what the device's clock read at second 0 (Unix time, if it keeps dates), when the file says
     simulated : whether the signals are synthetic
     events : named event times in seconds, such as a device's own `beats`
     """

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['FORMAT', 'WEIGHTS', 'locate_model', 'Checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #804f8a6e
+# %% ../../nbs/experiments/05_checkpoint.ipynb #1d0d3b40
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
 
@@ -21,11 +21,11 @@ from .training import Training
 from ..methods.method import Method
 from ..storage import atomic
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #97f41e1c
+# %% ../../nbs/experiments/05_checkpoint.ipynb #ebb3e891
 FORMAT = 1
 WEIGHTS = Path(str(resources.files("physiolab"))) / "weights"
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #731948a5
+# %% ../../nbs/experiments/05_checkpoint.ipynb #e4827a95
 def locate_model(name: str | Path) -> Path:
     """The file of a bundled model, or the path as given."""
     bundled = {path.stem: path for path in sorted(WEIGHTS.glob("*.safetensors"))}
@@ -33,7 +33,7 @@ def locate_model(name: str | Path) -> Path:
         return choose("model (or no such file)", str(name), bundled)
     return Path(name)
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #86b72245
+# %% ../../nbs/experiments/05_checkpoint.ipynb #34de3135
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A trained method and its provenance.
@@ -44,6 +44,8 @@ class Checkpoint:
     subjects : everyone it was trained or validated on, as `dataset/subject`
     simulated : whether all its training data was simulated
     calibrated : whether it has been fitted to one person
+    upright : whether it expects pulses that point up, so that inverted ones are to be turned over first
+    channels : what the user's files called each role, which `translate` then looks for
     """
 
     name: str
@@ -52,16 +54,18 @@ class Checkpoint:
     subjects: tuple[str, ...] = ()
     simulated: bool = False
     calibrated: bool = False
+    upright: bool = False
+    channels: dict[str, str] = field(default_factory=dict)
 
     def save(self, path: str | Path) -> None:
         """Write the file whole, or not at all."""
-        about = {name: getattr(self, name) for name in ("name", "subjects", "simulated", "calibrated")}
+        about = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "method"}
         about |= {"format": FORMAT, "recipe": asdict(self.recipe), "preprocessing": asdict(self.method.spec)}
         tensors = {name: value.cpu().contiguous() for name, value in self.method.state_dict().items()}
         with atomic(path) as scratch:
             save_file(tensors, scratch, {"physiolab": json.dumps(about)})
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #0a33ffcb
+# %% ../../nbs/experiments/05_checkpoint.ipynb #e59c5595
 def load_checkpoint(path: str | Path) -> Checkpoint:
     """Rebuild a method on the CPU, ready to predict."""
     try:

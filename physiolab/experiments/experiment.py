@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Experiment', 'train', 'score', 'run_fold']
 
-# %% ../../nbs/experiments/07_experiment.ipynb #9248837a
+# %% ../../nbs/experiments/07_experiment.ipynb #5904e8fe
 import json
 import re
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from ..data.manifest import find_dataset
-from .scores import read_scores, write_scores
+from .manifest import Manifest, find_dataset
 
 from ..data.catalogue import Dataset
 from ..data.folds import Fold, make_folds, support_and_query
@@ -26,20 +25,21 @@ from ..errors import InputError, choose
 from .checkpoint import Checkpoint, load_checkpoint, locate_model
 from .evaluate import evaluate, parse_probe, per_subject, predictions
 from .presets import Recipe, recipes
+from .scores import read_scores, write_scores
 from .training import fit, pick_device
 from ..methods.method import Method
 from ..storage import atomic
 
-# %% ../../nbs/experiments/07_experiment.ipynb #0850d348
+# %% ../../nbs/experiments/07_experiment.ipynb #f7d79cb2
 FORMAT = 1
 
-# %% ../../nbs/experiments/07_experiment.ipynb #db3339fd
+# %% ../../nbs/experiments/07_experiment.ipynb #4d5cd00f
 @lru_cache(maxsize=1)
 def _windows(dataset: str, task: str, fingerprint: str) -> Windows:
     """Consecutive folds in one process share their windows."""
     return find_dataset(dataset).windows(task)
 
-# %% ../../nbs/experiments/07_experiment.ipynb #5d49b42f
+# %% ../../nbs/experiments/07_experiment.ipynb #83ffc10d
 @dataclass(frozen=True)
 class Experiment:
     """One method on one fold of one dataset. Empty or None means the default of the dataset, task or method.
@@ -103,6 +103,7 @@ class Experiment:
                 raise InputError(f"The {name} probe does not apply to the {task} task with a support of {support}.")
         split = self.split or self.data.split(task)
         done = replace(self, task=task, method=method, split=split, support=support, probes=tuple(self.probes))
+        done = replace(done, dataset=str(self.data.path)) if isinstance(self.data, Manifest) else done
         done.recipe()
         return done
 
@@ -135,6 +136,10 @@ class Experiment:
     def folds(self) -> dict[str, Fold]:
         """The folds of the split, by number."""
         return {str(k): fold for k, fold in enumerate(make_folds(self.windows().subject, self.split))}
+
+    def parts(self) -> tuple[Windows, Windows, Windows]:
+        """Training, validation and test windows."""
+        return self.subjects().split(self.windows(), self.validation)
 
     def subjects(self) -> Fold:
         """This experiment's fold."""
@@ -172,7 +177,7 @@ class Experiment:
             raise InputError(f"{folder} holds a run with different settings ({what}). Choose another --out.")
         return (folder / "scores.csv").exists()
 
-# %% ../../nbs/experiments/07_experiment.ipynb #9e1d893b
+# %% ../../nbs/experiments/07_experiment.ipynb #e7a5bba5
 def train(
     experiment: Experiment,
     training: Windows,
@@ -194,9 +199,10 @@ def train(
     met = {f"{experiment.data.name}/{name}" for name in (*training.subject, *validation.subject)}
     subjects = tuple(sorted(met.union(start.subjects if start else ())))
     simulated = training.simulated and (start is None or start.simulated)
-    return Checkpoint(experiment.method, recipe, method, subjects, simulated), history
+    names = dict(experiment.data.tasks[experiment.task]) if isinstance(experiment.data, Manifest) else {}
+    return Checkpoint(experiment.method, recipe, method, subjects, simulated, channels=names), history
 
-# %% ../../nbs/experiments/07_experiment.ipynb #7641af2c
+# %% ../../nbs/experiments/07_experiment.ipynb #3e64b474
 def score(experiment: Experiment, method: Method, test: Windows, folder: Path) -> pd.DataFrame:
     """Predict and score the test windows; write predictions and scores into `folder`."""
     adaptation, support = experiment.recipe().adaptation, experiment.support or 0
@@ -221,13 +227,13 @@ def score(experiment: Experiment, method: Method, test: Windows, folder: Path) -
     write_scores(scores, folder / "scores.csv")
     return read_scores(folder / "scores.csv")
 
-# %% ../../nbs/experiments/07_experiment.ipynb #6fcb01ee
+# %% ../../nbs/experiments/07_experiment.ipynb #1ce06553
 def run_fold(experiment: Experiment, folder: str | Path, device: str = "auto", progress: bool = True) -> pd.DataFrame:
     """Train and score one fold into `folder`, or pick up where an earlier call stopped. Returns the scores."""
     experiment, folder = experiment.resolved(), Path(folder)
     if experiment.finished(folder):
         return read_scores(folder / "scores.csv")
-    training, validation, test = experiment.subjects().split(experiment.windows(), experiment.validation)
+    training, validation, test = experiment.parts()
     if not len(test):
         raise InputError(
             f"The split {experiment.split!r} has no test subjects. Use `physiolab train` for a final model."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLASSES', 'COMPACT_ADAPTATION', 'PAPER_ADAPTATION', 'COMPACT_RATES', 'Recipe', 'controls', 'recipes']
 
-# %% ../../nbs/experiments/04_presets.ipynb #ed4aeeb2
+# %% ../../nbs/experiments/04_presets.ipynb #e9520c7a
 import inspect
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -23,7 +23,7 @@ from ..methods.flow_matching import FlowMatching
 from ..methods.method import Method
 from ..methods.regression import Regression
 
-# %% ../../nbs/experiments/04_presets.ipynb #40dc5d20
+# %% ../../nbs/experiments/04_presets.ipynb #eef8c6d5
 CLASSES: dict[str, type[Method]] = {
     cls.__name__: cls
     for cls in (
@@ -41,7 +41,7 @@ CLASSES: dict[str, type[Method]] = {
     )
 }
 
-# %% ../../nbs/experiments/04_presets.ipynb #0a3349f4
+# %% ../../nbs/experiments/04_presets.ipynb #ec9133ca
 @dataclass(frozen=True)
 class Recipe:
     """A method class by name, its arguments, and how to train it and fine-tune it on one person."""
@@ -81,22 +81,22 @@ class Recipe:
             recipe = replace(recipe, **changes) if part else recipe.but(**{key: value})
         return recipe
 
-# %% ../../nbs/experiments/04_presets.ipynb #b958d66e
+# %% ../../nbs/experiments/04_presets.ipynb #419fc57c
 COMPACT_ADAPTATION = Training(steps=150, lr=2e-3, decay=0.1, checks=1)
 PAPER_ADAPTATION = Training(epochs=50, batch=128, lr=1e-4, optimiser="adamw", checks=1)
 
-# %% ../../nbs/experiments/04_presets.ipynb #57dc5888
+# %% ../../nbs/experiments/04_presets.ipynb #a92d62f1
 COMPACT_RATES = {
     "beatflow": 3e-2,
     "unet": 1e-2,
     "unet-large": 1e-2,
-    "attnseq": 1e-2,
-    "attnseq-large": 1e-2,
+    "attnseq": 3e-2,
+    "attnseq-large": 3e-2,
     "ddpm": 1e-2,
     "cardiogan": 3e-3,
 }
 
-# %% ../../nbs/experiments/04_presets.ipynb #e8a8ddd1
+# %% ../../nbs/experiments/04_presets.ipynb #9ec150ff
 def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
     if paper:
         backbone: dict[str, Any] = dict(
@@ -124,7 +124,7 @@ def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
         }
         generator, critic = dict(widths=[32, 48, 64], kernel=5, stride=8), dict(widths=[24, 32], kernel=5, stride=8)
         budgets = {
-            name: Training(steps=1500, batch=16, lr=lr, decay=0.1, checks=6) for name, lr in COMPACT_RATES.items()
+            name: Training(steps=3000, batch=16, lr=lr, decay=0.1, checks=6) for name, lr in COMPACT_RATES.items()
         }
     backbone["head_norm"] = True
     beatflow = dict(start="noise", times="beta", power=1, motion_weight=1.0, stft_weight=0.1, curriculum=True)
@@ -144,7 +144,7 @@ def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
     sized = {name: r.trained(batch=7) if name.startswith("attnseq") else r.but(crop=512) for name, r in rivals.items()}
     return {name: replace(recipe, adaptation=COMPACT_ADAPTATION) for name, recipe in sized.items()}
 
-# %% ../../nbs/experiments/04_presets.ipynb #15fc38f1
+# %% ../../nbs/experiments/04_presets.ipynb #b8d10406
 def _beats_first(paper: bool) -> Recipe:
     """Ours has no published size; `paper` is the same design with a GPU's budget."""
     tracker = dict(widths=[96, 128] if paper else [48, 64], dilations=[1, 2, 4, 8, 16, 1, 2, 4], stride=2)
@@ -159,7 +159,7 @@ def _beats_first(paper: bool) -> Recipe:
     )
     return Recipe("BeatsFirst", settings, training)
 
-# %% ../../nbs/experiments/04_presets.ipynb #40c95654
+# %% ../../nbs/experiments/04_presets.ipynb #cdd939c2
 def _ecg_methods(paper: bool) -> dict[str, Recipe]:
     rivals = _ecg_rivals(paper)
     beatflow = rivals["beatflow"]
@@ -173,14 +173,14 @@ def _ecg_methods(paper: bool) -> dict[str, Recipe]:
         "ddpm-strided": rivals["ddpm"].but(steps=50),
     }
 
-# %% ../../nbs/experiments/04_presets.ipynb #9cea122b
+# %% ../../nbs/experiments/04_presets.ipynb #79fd2b4f
 def _endpoint(task: str) -> dict[str, Any]:
     """Chosen on validation subjects. Pulses are scored zero-shot, so memorising people must be made hard."""
     if task == "pulse":
         return dict(geodesic_weight=1.0, turn_source=0.3, turn_ecg=3.0, stretch=0.25, mix=0.3, contaminate=1.0)
     return dict(geodesic_weight=0.6, turn_all=3.0, mix=0.4, hide_ecg=0.15 if task == "scg" else 0.5)
 
-# %% ../../nbs/experiments/04_presets.ipynb #2f56b6ad
+# %% ../../nbs/experiments/04_presets.ipynb #8de34e6f
 def _cross_site_methods(task: str, paper: bool) -> dict[str, Recipe]:
     shared: dict[str, Any] = dict(source_noise=0.05, dropout=0.05)
     if paper:
@@ -212,7 +212,7 @@ def _cross_site_methods(task: str, paper: bool) -> dict[str, Recipe]:
         "direct": Recipe("Regression", shared, training, adaptation),
     }
 
-# %% ../../nbs/experiments/04_presets.ipynb #b2d9e3d8
+# %% ../../nbs/experiments/04_presets.ipynb #5fcc87f4
 def controls(task: str) -> dict[str, Recipe]:
     """The controls that every run of a task includes."""
     if task == "ecg":
@@ -221,7 +221,7 @@ def controls(task: str) -> dict[str, Recipe]:
         kinds = {"flat": "Flat", "source": "Source"} | ({"own-beat": "OwnBeat"} if task == "scg" else {})
     return {name: Recipe(kind) for name, kind in kinds.items()}
 
-# %% ../../nbs/experiments/04_presets.ipynb #537ab180
+# %% ../../nbs/experiments/04_presets.ipynb #de96789f
 def recipes(task: str, size: str = "compact") -> dict[str, Recipe]:
     """Every method of a task by name. The first is the default."""
     choose("task", task, TASKS)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CROSS_SITE', 'STUDIES', 'troika', 'finger', 'beats_first', 'cross_site', 'publish', 'reproduce', 'learning_rates']
 
-# %% ../../nbs/experiments/15_published.ipynb #437fb9e3
+# %% ../../nbs/experiments/15_published.ipynb #b312b1a0
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +19,10 @@ from .presets import COMPACT_RATES, recipes
 from .runner import plan, run
 from .scores import read_scores, write_scores
 
-# %% ../../nbs/experiments/15_published.ipynb #2efd6a84
+# %% ../../nbs/experiments/15_published.ipynb #26329f22
 CROSS_SITE = {"senssmarttech": "pulse", "challenge2015": "pulse", "vhd": "scg", "simulated": "scg"}
 
-# %% ../../nbs/experiments/15_published.ipynb #d36bae22
+# %% ../../nbs/experiments/15_published.ipynb #10a04760
 def troika() -> list[Experiment]:
     """BeatFlow with every ablation and baseline; the DDPM is also sampled in 50 strides."""
     base = Experiment("troika")
@@ -31,7 +31,7 @@ def troika() -> list[Experiment]:
     ]
     return plan(base, methods) + plan(replace(base, probes=("steps=50",)), ["ddpm"])
 
-# %% ../../nbs/experiments/15_published.ipynb #716f58f1
+# %% ../../nbs/experiments/15_published.ipynb #6ff1a4b4
 def finger() -> list[Experiment]:
     """BeatFlow and the U-Net on the datasets without wrist motion."""
     return [
@@ -40,7 +40,7 @@ def finger() -> list[Experiment]:
         for e in plan(Experiment(name, task="ecg"), ["beatflow", "unet"])
     ]
 
-# %% ../../nbs/experiments/15_published.ipynb #c01bb2ac
+# %% ../../nbs/experiments/15_published.ipynb #3351bb08
 def beats_first() -> list[Experiment]:
     """Our method, zero-shot and calibrated."""
     return [
@@ -49,7 +49,7 @@ def beats_first() -> list[Experiment]:
         for e in plan(Experiment(name, "beats-first", "ecg"))
     ]
 
-# %% ../../nbs/experiments/15_published.ipynb #cbdd2df7
+# %% ../../nbs/experiments/15_published.ipynb #a0cadcd9
 def cross_site() -> list[Experiment]:
     """The cylinder paper's main table on four datasets, and its ablations on the two headline ones."""
     experiments = []
@@ -71,7 +71,7 @@ def cross_site() -> list[Experiment]:
             experiments += plan(Experiment(dataset, method, task, probes=extra))
     return experiments
 
-# %% ../../nbs/experiments/15_published.ipynb #e2e9f0b9
+# %% ../../nbs/experiments/15_published.ipynb #047c6633
 STUDIES: dict[str, tuple[str, Callable[[], list[Experiment]]]] = {
     "troika": ("ecg.csv", troika),
     "finger": ("ecg.csv", finger),
@@ -79,7 +79,7 @@ STUDIES: dict[str, tuple[str, Callable[[], list[Experiment]]]] = {
     "cross-site": ("cross_site.csv", cross_site),
 }
 
-# %% ../../nbs/experiments/15_published.ipynb #c8e1c7b1
+# %% ../../nbs/experiments/15_published.ipynb #d428c94e
 def publish(scores: pd.DataFrame, path: Path) -> None:
     """Replace the rows of these datasets and methods in a results file, and keep its others."""
     keys = ["dataset", "task", "method"]
@@ -88,7 +88,7 @@ def publish(scores: pd.DataFrame, path: Path) -> None:
         scores = pd.concat([old[~old.set_index(keys).index.isin(scores.set_index(keys).index)], scores])
     write_scores(scores.sort_values([*keys, "protocol", "fold", "subject"]), path)
 
-# %% ../../nbs/experiments/15_published.ipynb #6822c7a3
+# %% ../../nbs/experiments/15_published.ipynb #f88eb128
 def reproduce(study: str, out: Path, results: Path, jobs: int = 0) -> Path:
     """Run a study into the run folder `out`, then write its scores under `results`."""
     name, listed = choose("study", study, STUDIES)
@@ -97,7 +97,7 @@ def reproduce(study: str, out: Path, results: Path, jobs: int = 0) -> Path:
     publish(pd.concat(read_scores(e.folder(out) / "scores.csv") for e in experiments), results / name)
     return results / name
 
-# %% ../../nbs/experiments/15_published.ipynb #321ede75
+# %% ../../nbs/experiments/15_published.ipynb #e7d2962a
 def learning_rates(methods: Sequence[str] = tuple(COMPACT_RATES)) -> pd.DataFrame:
     """Validation scores of each method at each rate."""
     rows = []
@@ -105,7 +105,7 @@ def learning_rates(methods: Sequence[str] = tuple(COMPACT_RATES)) -> pd.DataFram
         for lr in (3e-4, 1e-3, 3e-3) if method == "cardiogan" else (3e-3, 1e-2, 3e-2):
             name = method.replace("ddpm", "ddpm-strided")
             experiment = Experiment("troika", name, fold=4, options={"training.lr": lr}).resolved()
-            training, validation, _ = experiment.subjects().split(experiment.windows())
+            training, validation, _ = experiment.parts()
             checkpoint, _ = train(experiment, training, validation, progress=False)
             scores = window_scores(checkpoint.method.predict(validation.inputs), validation.target, 125, ecg=True)
             rows.append({"method": method, "lr": lr} | {k: scores[k].mean() for k in ("r", "f1_100ms", "hr_error")})

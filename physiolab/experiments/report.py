@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETAIL', 'cost', 'overview', 'verdicts', 'report']
 
-# %% ../../nbs/experiments/14_report.ipynb #d0fbc5c1
+# %% ../../nbs/experiments/14_report.ipynb #18634527
 import base64
 import io
 import json
@@ -34,10 +34,10 @@ from ..methods.method import Method
 from ..models.backbone import count_parameters
 from ..storage import atomic
 
-# %% ../../nbs/experiments/14_report.ipynb #04973a9f
+# %% ../../nbs/experiments/14_report.ipynb #7f1ee2da
 DETAIL = ("r_p", "r_qrs", "r_t", "r_shifted", "l1_low_motion", "l1_medium_motion", "l1_high_motion")
 
-# %% ../../nbs/experiments/14_report.ipynb #09e9636b
+# %% ../../nbs/experiments/14_report.ipynb #6dc77d22
 def cost(method: Method) -> dict[str, float]:
     """Parameters, network evaluations, and milliseconds to predict one simulated window on this machine."""
     spec = method.spec
@@ -50,7 +50,7 @@ def cost(method: Method) -> dict[str, float]:
         spent.append(time.perf_counter() - began)
     return {"parameters": count_parameters(method), "evaluations": method.evaluations, "latency_ms": 1000 * min(spent)}
 
-# %% ../../nbs/experiments/14_report.ipynb #255d5eeb
+# %% ../../nbs/experiments/14_report.ipynb #e1edc608
 def overview(
     scores: pd.DataFrame, metrics: tuple[str, ...] = ("r", "f1_100ms", "hr_error", "ht_dist", "rmse", "dtw")
 ) -> Figure:
@@ -72,7 +72,7 @@ def overview(
     axes[0, 0].invert_yaxis()
     return figure
 
-# %% ../../nbs/experiments/14_report.ipynb #57d3b924
+# %% ../../nbs/experiments/14_report.ipynb #f6cb222b
 def verdicts(tests: pd.DataFrame) -> list[str]:
     """Sentences that say where the tested method is beaten on average, the oracle and its own probes aside."""
     signs = np.where(tests["metric"].map(statistics.higher_is_better), 1, -1)
@@ -83,18 +83,18 @@ def verdicts(tests: pd.DataFrame) -> list[str]:
         for (protocol, method, metric), group in lost.groupby(["protocol", "method", "metric"], sort=False)
     ]
 
-# %% ../../nbs/experiments/14_report.ipynb #f8da60e7
+# %% ../../nbs/experiments/14_report.ipynb #f4e16484
 def _embedded(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     plt.close(figure)
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
-# %% ../../nbs/experiments/14_report.ipynb #e942144d
+# %% ../../nbs/experiments/14_report.ipynb #4a314154
 def _html(table: pd.DataFrame) -> str:
     return table.to_html(border=0, na_rep="", float_format="{:.3g}".format, escape=True)
 
-# %% ../../nbs/experiments/14_report.ipynb #9ebd3e7c
+# %% ../../nbs/experiments/14_report.ipynb #03b2dd83
 def _section(scores: pd.DataFrame, folders: dict[str, Path]) -> tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]:
     """One dataset and task: what the page shows, its paired tests, and its costs."""
     dataset, task = scores["dataset"].iloc[0], scores["task"].iloc[0]
@@ -127,7 +127,7 @@ def _section(scores: pd.DataFrame, folders: dict[str, Path]) -> tuple[dict[str, 
     section = {
         "title": f"{dataset}, {task}",
         "flags": [text for column, text in flags.items() if scores[column].any()],
-        "main": _html(_labelled(statistics.table(scores)).droplevel(local)),
+        "main": _html(statistics.labelled(statistics.table(scores)).droplevel(local)),
         "verdicts": verdicts(tests) if len(learned) == 1 else verdicts(tests[tests["method"].isin(learned[:1])]),
         "overview": _embedded(overview(scores)),
         "tables": {caption: _html(table) for caption, table in tables.items()},
@@ -135,12 +135,7 @@ def _section(scores: pd.DataFrame, folders: dict[str, Path]) -> tuple[dict[str, 
     }
     return section, tests, pd.DataFrame(costs)
 
-# %% ../../nbs/experiments/14_report.ipynb #fc6db296
-def _labelled(table: pd.DataFrame) -> pd.DataFrame:
-    table = table.rename(index={"oracle": "oracle (uses the target)"}).rename_axis(columns=None)
-    return table.sort_index(level="protocol", ascending=False, sort_remaining=False)
-
-# %% ../../nbs/experiments/14_report.ipynb #e394eb0e
+# %% ../../nbs/experiments/14_report.ipynb #910bcd52
 def report(run: str | Path) -> Path:
     """Write `report.html` and `tables/` into a run folder, and return the page's path."""
     run = Path(run)
@@ -168,7 +163,7 @@ def report(run: str | Path) -> Path:
     write_scores(pd.concat(tests), run / "tables" / "paired_tests.csv")
     write_scores(pd.concat(costs), run / "tables" / "cost.csv")
     latex = (
-        _labelled(statistics.table(scores))
+        statistics.labelled(statistics.table(scores))
         .reset_index()
         .style.hide()
         .format(escape="latex")

@@ -4,35 +4,35 @@
 
 # %% auto #0
 __all__ = ['GROUP', 'HEADLINE', 'higher_is_better', 'present', 'by_person', 'summarise', 'holm', 'paired_tests', 'table',
-           'split_means']
+           'labelled', 'as_text', 'split_means']
 
-# %% ../../nbs/experiments/10_statistics.ipynb #c35fcc8d
+# %% ../../nbs/experiments/10_statistics.ipynb #f10f3f11
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-# %% ../../nbs/experiments/10_statistics.ipynb #e51f7efc
+# %% ../../nbs/experiments/10_statistics.ipynb #b7f40873
 GROUP = ["dataset", "task", "protocol"]
 HEADLINE = ("r", "l1", "rmse", "f1_100ms", "f1_50ms", "hr_error", "ht_dist", "dtw")
 
-# %% ../../nbs/experiments/10_statistics.ipynb #98970828
+# %% ../../nbs/experiments/10_statistics.ipynb #23142e6f
 def higher_is_better(metric: str) -> bool:
     """Correlations and F1 scores go up; errors and distances go down."""
     return metric == "r" or metric.startswith(("r_", "f1_"))
 
-# %% ../../nbs/experiments/10_statistics.ipynb #1ad31794
+# %% ../../nbs/experiments/10_statistics.ipynb #4345166c
 def present(scores: pd.DataFrame, metrics: Sequence[str] = HEADLINE) -> list[str]:
     """Those of `metrics` that the table has values for."""
     return [metric for metric in metrics if metric in scores and scores[metric].notna().any()]
 
-# %% ../../nbs/experiments/10_statistics.ipynb #4fcf7640
+# %% ../../nbs/experiments/10_statistics.ipynb #e1eabc9c
 def by_person(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     """One row per method and person."""
     return scores.groupby([*GROUP, "method", "subject"], sort=False)[list(metrics)].mean()
 
-# %% ../../nbs/experiments/10_statistics.ipynb #b117a39b
+# %% ../../nbs/experiments/10_statistics.ipynb #85e2d495
 def summarise(scores: pd.DataFrame, metrics: Sequence[str] = HEADLINE) -> pd.DataFrame:
     """One row per method and metric: `mean` over `people`, and the `half_width` of its 95% interval."""
     values = by_person(scores, present(scores, metrics)).rename_axis(columns="metric").stack().dropna()
@@ -40,13 +40,13 @@ def summarise(scores: pd.DataFrame, metrics: Sequence[str] = HEADLINE) -> pd.Dat
     half_width = stats.t.ppf(0.975, table["people"] - 1) * table.pop("sd") / np.sqrt(table["people"])
     return table.assign(half_width=half_width).reset_index()
 
-# %% ../../nbs/experiments/10_statistics.ipynb #e43a9280
+# %% ../../nbs/experiments/10_statistics.ipynb #0780428e
 def holm(p: pd.Series) -> pd.Series:
     """Holm's step-down correction of a family of p-values."""
     ordered = p.dropna().sort_values()
     return (ordered * np.arange(len(ordered), 0, -1)).cummax().clip(upper=1).reindex(p.index)
 
-# %% ../../nbs/experiments/10_statistics.ipynb #8bc46000
+# %% ../../nbs/experiments/10_statistics.ipynb #0d5d5345
 def paired_tests(scores: pd.DataFrame, method: str, metrics: Sequence[str] = HEADLINE) -> pd.DataFrame:
     """`method` against every other, person by person. `difference` is method minus other; `wins` counts people."""
     metrics, rows = present(scores, metrics), []
@@ -62,7 +62,7 @@ def paired_tests(scores: pd.DataFrame, method: str, metrics: Sequence[str] = HEA
     table = pd.DataFrame(rows, columns=[*GROUP, "method", "other", "metric", "difference", "wins", "people", "p"])
     return table.assign(p_holm=table.groupby([*GROUP, "metric"])["p"].transform(holm))
 
-# %% ../../nbs/experiments/10_statistics.ipynb #44a03b2f
+# %% ../../nbs/experiments/10_statistics.ipynb #fe3cdb49
 def table(scores: pd.DataFrame, metrics: Sequence[str] = HEADLINE, intervals: bool = True) -> pd.DataFrame:
     """The summary as text, a column per metric: `mean ± half-width`, with counts of people and failed windows."""
     summary = summarise(scores, metrics)
@@ -77,7 +77,19 @@ def table(scores: pd.DataFrame, metrics: Sequence[str] = HEADLINE, intervals: bo
     wide = summary.pivot(index=keys, columns="metric", values="text")[present(scores, metrics)]
     return counts.join(wide, how="inner").fillna("")
 
-# %% ../../nbs/experiments/10_statistics.ipynb #a061a3f7
+# %% ../../nbs/experiments/10_statistics.ipynb #698852a9
+def labelled(rows: pd.DataFrame) -> pd.DataFrame:
+    """A table for readers: zero-shot rows first, and the oracle marked as using the target."""
+    rows = rows.rename(index={"oracle": "oracle (uses the target)"}).rename_axis(columns=None)
+    return rows.sort_index(level=GROUP, ascending=[True, True, False], sort_remaining=False)
+
+# %% ../../nbs/experiments/10_statistics.ipynb #af5e027f
+def as_text(scores: pd.DataFrame) -> str:
+    """The means as plain text, with a warning line where the data are simulated."""
+    notice = "Simulated data: these figures say nothing about real people.\n" * bool(scores["simulated"].any())
+    return notice + labelled(table(scores, intervals=False)).to_string()
+
+# %% ../../nbs/experiments/10_statistics.ipynb #2496d529
 def split_means(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     """The cylinder paper's summary: each split's mean over its test people, then mean and SD over the splits."""
     folds = scores.groupby([*GROUP, "method", "fold"], sort=False)[list(metrics)].mean()

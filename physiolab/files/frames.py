@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['PER_SECOND', 'from_frame']
 
-# %% ../../nbs/files/02_frames.ipynb #2426fc44
+# %% ../../nbs/files/02_frames.ipynb #28b5a0e9
 import re
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from .clocks import check_length, evenly_sampled
-from .naming import distinct, split_unit, words
 
 from ..data.recording import Channel, Recording
 from ..errors import InputError
+from .clocks import check_length, evenly_sampled
+from .naming import distinct, split_unit, words
 
-# %% ../../nbs/files/02_frames.ipynb #a223cad1
+# %% ../../nbs/files/02_frames.ipynb #b5b6d3f9
 PER_SECOND = {
     "s": 1,
     "sec": 1,
@@ -36,7 +36,7 @@ PER_SECOND = {
     "nanoseconds": 1e9,
 }
 
-# %% ../../nbs/files/02_frames.ipynb #5bf7349e
+# %% ../../nbs/files/02_frames.ipynb #c7e01e32
 def _time_column(frame: pd.DataFrame) -> str | None:
     """The likeliest time column: a sensor's clock before a phone's, numbers before text, a time before a date."""
     pattern = r"\b(time|times|timestamps?|datetime|date|elapsed|unix|epoch)\b|^(t|ts|seconds|secs?|ms|millis)\b"
@@ -47,7 +47,7 @@ def _time_column(frame: pd.DataFrame) -> str | None:
     )
     return ranked[0] if ranked else None
 
-# %% ../../nbs/files/02_frames.ipynb #f443f82d
+# %% ../../nbs/files/02_frames.ipynb #9ed29403
 def _dates(column: pd.Series) -> tuple[np.ndarray, float | None]:
     """Seconds from the first row, and its Unix time where the dates leave no doubt about it."""
     if column.dtype.kind == "m":
@@ -73,9 +73,9 @@ def _dates(column: pd.Series) -> tuple[np.ndarray, float | None]:
     clock = best.iloc[0].timestamp() if len(starts) == 1 and pd.notna(best.iloc[0]) else None
     return (best - best.iloc[0]).dt.total_seconds().to_numpy(), clock
 
-# %% ../../nbs/files/02_frames.ipynb #9f3818b5
+# %% ../../nbs/files/02_frames.ipynb #36be1594
 def _numbers(column: pd.Series, unit: str, fs: float | None) -> tuple[np.ndarray, float | None]:
-    """Seconds from the first row, and its Unix time if the column counts from 1970."""
+    """Seconds from the first row, and the seconds that the first row reads."""
     ticks, first = (column - column.iloc[0]).to_numpy(float), float(column.iloc[0])
     stated = [PER_SECOND[word] for word in (unit.lower(), *words(str(column.name)).split()) if word in PER_SECOND]
     epoch = [scale for scale in (1, 1e3, 1e6, 1e9) if 4e8 < first / scale < 4e9]
@@ -89,9 +89,9 @@ def _numbers(column: pd.Series, unit: str, fs: float | None) -> tuple[np.ndarray
         return ticks / fs, None
     plausible = [scale for scale in (1, 1e3, 1e6, 1e9) if step > 0 and 10 <= scale / step < 10**4]
     scale = (stated or [s for s in epoch if s in plausible] or plausible or epoch or [1])[0]
-    return ticks / scale, first / scale if scale in epoch else None
+    return ticks / scale, first / scale
 
-# %% ../../nbs/files/02_frames.ipynb #a92e3a36
+# %% ../../nbs/files/02_frames.ipynb #5b698db6
 def _numeric(column: pd.Series) -> np.ndarray | None:
     """The column as numbers; None if it is text throughout; an error if it is numbers with a stray word."""
     if column.dtype.kind in "Mm":
@@ -110,7 +110,7 @@ def _numeric(column: pd.Series) -> np.ndarray | None:
     values = column.to_numpy(float, na_value=np.nan)
     return np.where(np.isfinite(values), values, np.nan) if np.isfinite(values).any() else None
 
-# %% ../../nbs/files/02_frames.ipynb #01685f08
+# %% ../../nbs/files/02_frames.ipynb #787b129a
 def from_frame(frame: pd.DataFrame, fs: float | None = None) -> Recording:
     """Numeric columns become channels. The frame's index numbers the rows in error messages, unless it is the time."""
     if frame.index.dtype.kind in "Mmf" or frame.index.name:
