@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Labelled', 'synthetic_motion', 'augmented']
 
-# %% ../../nbs/beats_first/02_augment.ipynb #8918b5fb
+# %% ../../nbs/beats_first/02_augment.ipynb #d823686e
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from .front_end import RATE, running_rms
 from scipy import ndimage
 
+from .front_end import RATE, running_rms
 from ..signals.filters import bandpass, zscore
 
-# %% ../../nbs/beats_first/02_augment.ipynb #68494e95
+# %% ../../nbs/beats_first/02_augment.ipynb #73acc9cc
 @dataclass(frozen=True, eq=False)
 class Labelled:
     """An upright (5, time) stream at the tracker's rate, and its pulse times in seconds."""
@@ -37,7 +37,7 @@ class Labelled:
         envelopes = ndimage.uniform_filter1d(ndimage.uniform_filter1d(self.stream[:2] * carriers.conj(), width), width)
         return 2 * (envelopes * carriers).real.sum(0)
 
-# %% ../../nbs/beats_first/02_augment.ipynb #9cbc15ba
+# %% ../../nbs/beats_first/02_augment.ipynb #f5da1ccf
 def _excerpt(x: np.ndarray, start: float, speed: float, length: int) -> np.ndarray:
     """(channel, length) samples of `x` from `start`, played at `speed`."""
     first = int(start)
@@ -47,27 +47,27 @@ def _excerpt(x: np.ndarray, start: float, speed: float, length: int) -> np.ndarr
         [ndimage.map_coordinates(row, position, mode="nearest") if row.any() else np.zeros(length) for row in part]
     )
 
-# %% ../../nbs/beats_first/02_augment.ipynb #d3897aa2
+# %% ../../nbs/beats_first/02_augment.ipynb #ea824449
 def _place(rng: np.random.Generator, record: Labelled, length: int, stretch: float) -> tuple[float, float]:
     room = record.stream.shape[1] - 1
     speed = min(float(np.exp(rng.uniform(-stretch, stretch))), room / length)
     return rng.uniform(0, max(0, room - speed * length)), speed
 
-# %% ../../nbs/beats_first/02_augment.ipynb #bf43c196
+# %% ../../nbs/beats_first/02_augment.ipynb #31b497f3
 def _slow(rng: np.random.Generator, rows: int, length: int, seconds: float) -> np.ndarray:
     """(rows, length) random curves that change over `seconds`."""
     position = np.arange(length) / (seconds * RATE)
     knots = rng.normal(size=(rows, int(position[-1]) + 2))
     return np.stack([np.interp(position, np.arange(knots.shape[1]), row) for row in knots])
 
-# %% ../../nbs/beats_first/02_augment.ipynb #0c147a97
+# %% ../../nbs/beats_first/02_augment.ipynb #23bb8812
 def _noise(rng: np.random.Generator, rows: int, length: int) -> np.ndarray:
     """Noise of a random colour, from white to brown, in the PPG's band."""
     spectrum = np.fft.rfft(rng.normal(size=(rows, length)))
-    coloured = np.fft.irfft(spectrum / np.arange(1, spectrum.shape[1] + 1) ** rng.uniform(-0.1, 1.3), length)
+    coloured = np.fft.irfft(spectrum / np.arange(1, spectrum.shape[1] + 1) ** rng.uniform(-0.3, 1.5), length)
     return zscore(bandpass(coloured, RATE, (0.4, 8)))
 
-# %% ../../nbs/beats_first/02_augment.ipynb #5e37d530
+# %% ../../nbs/beats_first/02_augment.ipynb #2e5c660f
 def synthetic_motion(rng: np.random.Generator, length: int) -> tuple[np.ndarray, np.ndarray]:
     """A (2, time) artefact of about unit size, and the (3, time) acceleration in g that only partly explains it."""
     if rng.random() < 0.6:  # walking or running: harmonics of the stride
@@ -81,7 +81,7 @@ def synthetic_motion(rng: np.random.Generator, length: int) -> tuple[np.ndarray,
     artefact = (coupling * parts).sum(1) + rng.uniform(0.2, 1.2) * _noise(rng, 2, length) * running_rms(parts[0], 1)
     return artefact / (artefact.std() + 1e-9), rng.uniform(0.05, 0.8) * acc / (acc.std() + 1e-9)
 
-# %% ../../nbs/beats_first/02_augment.ipynb #1a44dba9
+# %% ../../nbs/beats_first/02_augment.ipynb #ede84755
 def augmented(
     rng: np.random.Generator, record: Labelled, donor: Labelled, length: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -104,11 +104,13 @@ def augmented(
     size = stream[:2].std(1, keepdims=True)
     stream[:2] += size * rng.uniform(0, 0.6) ** 2 * _noise(rng, 2, length)
     present = np.ones(length, bool)
-    if rng.random() < 0.12:  # the sensor leaves the skin
+    if rng.random() < 0.15:  # the sensor leaves the skin
         edge = int(rng.uniform(0.3, 1.5) * length)
         present[slice(edge) if rng.random() < 0.5 else slice(-edge, None)] = False
         lost = size * rng.lognormal(-0.5, 1.5) * _noise(rng, 2, length) * (rng.random() < 0.85)
         stream[:2] = np.where(present, stream[:2], lost)
-    stream[:2] = stream[[[0, 1], [0, 1], [1, 0], [0, 0]][rng.integers(4)]]
+    # Most devices give one channel, so two that agree must not become the sign of a pulse.
+    single = rng.random() < (0.9 if np.array_equal(*record.stream[:2]) else 0.3)
+    stream[:2] = stream[[0, 0] if single else rng.permutation(2)]
     stream[2:] = np.linalg.qr(rng.normal(size=(3, 3)))[0] @ stream[2:] * rng.choice([-1, 1])
     return stream, pulses, present

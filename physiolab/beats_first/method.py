@@ -22,7 +22,7 @@ from .front_end import RATE
 from .tracker import EVERY, Track, Tracker
 from ..data.windows import Inputs, Preprocessing, Windows, cut
 from ..errors import InputError
-from ..methods.controls import covered, window_template, window_times
+from ..methods.controls import covered, typical_beat, window_template, window_times
 from ..methods.flow_matching import FlowMatching
 from ..methods.method import Batch, Method
 from ..signals.beats import nearest
@@ -77,7 +77,7 @@ class BeatsFirst(Method):
         return [list(self.tracker.parameters()), list(self.drawer.parameters())]
 
     def examples(self, windows: Windows) -> Batch:
-        shared, sketches, targets = window_template(windows), [], []
+        shared, sketches, targets = typical_beat(windows), [], []
         for record in windows.streams:
             own = windows.select(windows.record == record)
             templates, beats = (window_template(own), shared), own.record_beats(record)
@@ -131,7 +131,7 @@ class BeatsFirst(Method):
                 hits.append(np.abs(track.times - lag - nearest(track.times - lag, beats))[inside] <= timing.TOLERANCE_S)
         matched = [person for person in map(self._pooled, people.values()) if len(person.seconds)]
         self._store(
-            template=window_template(train),
+            template=typical_beat(train),
             population=timing.population_delay(matched) if matched else np.eye(timing.TERMS)[0] * expected,
             trust=timing.fit_confidence(np.concatenate(terms), np.concatenate(hits)),
         )

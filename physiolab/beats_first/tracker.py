@@ -119,7 +119,7 @@ class Tracker(Method):
         pulse, present = (
             F.binary_cross_entropy_with_logits(self.network(batch["x"]), batch["y"], reduction="none").mean(2).T
         )
-        return pulse + 0.1 * present
+        return pulse + 0.2 * present
 
     @torch.no_grad()
     def _logits(self, stream: np.ndarray) -> np.ndarray:
@@ -144,7 +144,7 @@ class Tracker(Method):
         for start, first, last in pieces:
             own = self._logits(signed(stream[:, first:last], sign))
             logits[:, start : start + PIECE] = own[:, start - first :][:, :PIECE]
-        usable = np.isfinite(stream[0]) & (ndimage.uniform_filter1d(logits[1].clip(-6, 6), round(2 * RATE)) > 0)
+        usable = np.isfinite(stream[0]) & (ndimage.uniform_filter1d(logits[1].clip(-6, 6), round(2 * RATE)) > 1)
         for first, last in spans(usable):
             usable[first:last] = last - first >= 3 * RATE  # noise can look like a pulse for a beat or two
         times, heights = decode(np.where(usable, logits[0], -20), self.stiffness)

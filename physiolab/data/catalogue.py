@@ -37,6 +37,7 @@ class Dataset:
     origin : where a user gets the data; empty when it is built in
     ecg_split : how people are split for the `ecg` task; cross-site tasks use the cylinder paper's splits
     aligned : whether clocks were aligned with the help of the target, which its scores then say
+    two_clocks : whether source and target came from separate devices, so that scores carry the measured drift
     """
 
     name: str
@@ -46,6 +47,7 @@ class Dataset:
     origin: str = ""
     ecg_split: str = "4-fold"
     aligned: bool = False
+    two_clocks: bool = False
 
     @property
     def folder(self) -> Path:
@@ -178,6 +180,7 @@ DATASETS = {
             {"ecg": {"source": "ppg", "target": "ecg", **MOTION}},
             "https://archive.ics.uci.edu/dataset/495 (physiolab datasets fetch dalia)",
             "loso",
+            two_clocks=True,
         ),
         Dataset(
             "wesad",
@@ -186,6 +189,7 @@ DATASETS = {
             {"ecg": {"source": "ppg", "target": "ecg", **MOTION}},
             "the University of Siegen (physiolab datasets fetch wesad)",
             "loso",
+            two_clocks=True,
         ),
     )
 }

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from .manifest import Manifest, find_dataset
 
 from ..data.catalogue import Dataset
 from ..data.folds import Fold, make_folds, support_and_query
@@ -24,6 +23,8 @@ from ..data.windows import TASKS, Windows
 from ..errors import InputError, choose
 from .checkpoint import Checkpoint, load_checkpoint, locate_model
 from .evaluate import evaluate, parse_probe, per_subject, predictions
+from .manifest import Manifest, find_dataset
+from .pairing import drift_per_subject
 from .presets import Recipe, recipes
 from .scores import read_scores, write_scores
 from .training import fit, pick_device
@@ -224,6 +225,8 @@ def score(experiment: Experiment, method: Method, test: Windows, folder: Path) -
         uses_target=method.uses_target,
         aligned_on_target=experiment.data.aligned,
     )
+    if experiment.data.two_clocks:
+        scores["drift_ms_per_min"] = scores["subject"].map(drift_per_subject(test))
     write_scores(scores, folder / "scores.csv")
     return read_scores(folder / "scores.csv")
 

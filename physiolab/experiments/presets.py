@@ -177,7 +177,8 @@ def _ecg_methods(paper: bool) -> dict[str, Recipe]:
 def _endpoint(task: str) -> dict[str, Any]:
     """Chosen on validation subjects. Pulses are scored zero-shot, so memorising people must be made hard."""
     if task == "pulse":
-        return dict(geodesic_weight=1.0, turn_source=0.3, turn_ecg=3.0, stretch=0.25, mix=0.3, contaminate=1.0)
+        turns = dict(turn_all=0.3, turn_source=0.3, turn_ecg=3.0)
+        return dict(geodesic_weight=1.0, stretch=0.25, mix=0.3, contaminate=1.0, **turns)
     return dict(geodesic_weight=0.6, turn_all=3.0, mix=0.4, hide_ecg=0.15 if task == "scg" else 0.5)
 
 # %% ../../nbs/experiments/04_presets.ipynb #8de34e6f

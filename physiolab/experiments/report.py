@@ -113,7 +113,7 @@ def _section(scores: pd.DataFrame, folders: dict[str, Path]) -> tuple[dict[str, 
     tables = {"Paired Wilcoxon tests": tests.drop(columns=local).set_index(["protocol", "method", "other", "metric"])}
     if statistics.present(scores, DETAIL):
         tables["Regions, best delay (uses the target) and motion"] = statistics.table(scores, DETAIL).droplevel(local)
-    columns = ["windows", "failed", *statistics.present(scores)]
+    columns = ["windows", "failed", *statistics.present(scores, [*statistics.HEADLINE, "drift_ms_per_min"])]
     tables["Per subject"] = scores.set_index(["protocol", "method", "fold", "subject"])[columns]
     if costs:
         tables[f"Cost, on this machine's CPU with {torch.get_num_threads()} threads"] = (
@@ -124,6 +124,11 @@ def _section(scores: pd.DataFrame, folders: dict[str, Path]) -> tuple[dict[str, 
         "aligned_on_target": "Clocks were aligned with the help of the test target, which flatters timing scores.",
         "refused": f"Calibration was refused for {scores['refused'].sum():g} windows, which are scored uncalibrated.",
     }
+    if statistics.present(scores, ["drift_ms_per_min"]):
+        drift = scores["drift_ms_per_min"].abs().median()
+        flags["drift_ms_per_min"] = (
+            f"Two devices: the pulse slides against the ECG by a median {drift:.1f} ms a minute."
+        )
     section = {
         "title": f"{dataset}, {task}",
         "flags": [text for column, text in flags.items() if scores[column].any()],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Training', 'pick_device', 'Stepper', 'validate', 'fit']
 
-# %% ../../nbs/experiments/02_training.ipynb #a0f0f084
+# %% ../../nbs/experiments/02_training.ipynb #524c8ceb
 import json
 import math
 from dataclasses import dataclass
@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .optimiser import Muon
-from ..methods.method import Batch, Method, mixed_precision
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Generator, Tensor
@@ -22,9 +20,11 @@ from tqdm import tqdm
 
 from ..data.windows import Windows
 from ..errors import InputError, choose
+from .optimiser import Muon
+from ..methods.method import Batch, Method, mixed_precision
 from ..storage import atomic
 
-# %% ../../nbs/experiments/02_training.ipynb #4c71c935
+# %% ../../nbs/experiments/02_training.ipynb #8eecd567
 @dataclass(frozen=True)
 class Training:
     """A training budget: `steps`, or else `epochs` passes over the windows.
@@ -49,6 +49,10 @@ class Training:
     mixed_precision: bool = True
     compile: bool = False
 
+    def __post_init__(self) -> None:
+        if min(self.batch, self.checks) < 1 or min(self.steps, self.epochs) < 0 or not self.lr > 0:
+            raise InputError("Training needs a batch and checks of at least 1, and a positive learning rate.")
+
     def total_steps(self, windows: int) -> int:
         """Gradient steps on a training set of this size."""
         return self.steps or self.epochs * math.ceil(windows / self.batch)
@@ -60,14 +64,14 @@ class Training:
         falling = (1 + math.cos(math.pi * max(0.0, step / total - start) / (1 - start))) / 2
         return self.lr * rising * (self.floor + (1 - self.floor) * falling)
 
-# %% ../../nbs/experiments/02_training.ipynb #dc744b45
+# %% ../../nbs/experiments/02_training.ipynb #18716001
 def pick_device(name: str = "auto") -> torch.device:
     """`auto` is the GPU when there is one; otherwise `cpu`, `cuda` or `cuda:N`."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = {"auto": "cuda" if gpus else "cpu", "cpu": "cpu"} | {gpu: gpu for gpu in (gpus and ["cuda", *gpus])}
     return torch.device(choose("device", name, devices))
 
-# %% ../../nbs/experiments/02_training.ipynb #64c17be2
+# %% ../../nbs/experiments/02_training.ipynb #cdb21af3
 class Stepper:
     """One gradient step at a time: the optimisers, the generator, and the examples on the device."""
 
@@ -83,8 +87,9 @@ class Stepper:
         betas = (training.beta1, training.beta2)
         adamw = torch.optim.AdamW(others, training.lr, betas, weight_decay=training.decay, fused=True)
         self.optimisers = [adamw, *([Muon(matrices, training.lr, training.decay)] if matrices else [])]
-        if training.compile:
-            method.get_submodule("network").compile(dynamic=False)
+        for name, module in method.named_modules():
+            if training.compile and name.endswith("network"):
+                module.compile(dynamic=False)
 
     def __call__(self, step: int) -> Tensor:
         """Take this step and return its loss, without waiting for the device."""
@@ -118,17 +123,17 @@ class Stepper:
             moments = {index: _under(f"optimiser{k}/{index}/", tensors) for index in indices}
             optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
 
-# %% ../../nbs/experiments/02_training.ipynb #94a60f11
+# %% ../../nbs/experiments/02_training.ipynb #57c0e9c8
 def _prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         prefix + name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
     }
 
-# %% ../../nbs/experiments/02_training.ipynb #c3078b2a
+# %% ../../nbs/experiments/02_training.ipynb #e294bee5
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
-# %% ../../nbs/experiments/02_training.ipynb #3feeb3ce
+# %% ../../nbs/experiments/02_training.ipynb #37ff1e52
 @torch.no_grad()
 def validate(method: Method, examples: Batch, training: Training, size: int) -> float:
     """Mean loss on `size` examples; the same ones, with the same noise, at every call."""
@@ -140,7 +145,7 @@ def validate(method: Method, examples: Batch, training: Training, size: int) -> 
     method.train()
     return float(losses.mean())
 
-# %% ../../nbs/experiments/02_training.ipynb #4fbd1555
+# %% ../../nbs/experiments/02_training.ipynb #2c468ab3
 def fit(
     method: Method,
     train: Windows,

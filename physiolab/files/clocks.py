@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONGEST_DAYS', 'MOST_SAMPLES', 'check_length', 'evenly_sampled', 'joined']
 
-# %% ../../nbs/files/00_clocks.ipynb #f077e12d
+# %% ../../nbs/files/00_clocks.ipynb #74a66726
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,11 +13,11 @@ import numpy as np
 from ..data.recording import Channel
 from ..errors import InputError
 
-# %% ../../nbs/files/00_clocks.ipynb #d07d9924
+# %% ../../nbs/files/00_clocks.ipynb #f3c30ef1
 LONGEST_DAYS = 14
 MOST_SAMPLES = 2**29  # per channel: 14 days at 444 Hz
 
-# %% ../../nbs/files/00_clocks.ipynb #28256805
+# %% ../../nbs/files/00_clocks.ipynb #7a12d750
 def check_length(seconds: float, fs: float) -> None:
     """Refuse what is past the stated limits, before any memory is spent on it."""
     if seconds > LONGEST_DAYS * 86400:
@@ -27,14 +27,31 @@ def check_length(seconds: float, fs: float) -> None:
     if seconds * fs > MOST_SAMPLES:
         raise InputError(f"A channel would have {seconds * fs:.3g} samples; the limit is {MOST_SAMPLES:.3g}. Split it.")
 
-# %% ../../nbs/files/00_clocks.ipynb #bf4fb78e
+# %% ../../nbs/files/00_clocks.ipynb #acc18c01
+def _check_rate(seconds: float, fs: float, stated_fs: float | None) -> None:
+    if stated_fs and abs(stated_fs / fs - 1) > 0.02:
+        raise InputError(f"The stated rate is {stated_fs:g} Hz, but the timestamps give {fs:.6g} Hz. Leave --fs out.")
+    check_length(seconds, fs)
+
+# %% ../../nbs/files/00_clocks.ipynb #b7e472d9
+def _already_even(t: np.ndarray) -> bool:
+    """Whether every stamp is within a hundredth of a period of its place; checked in pieces, to spare memory."""
+    period = (t[-1] - t[0]) / (len(t) - 1)
+    places = (np.arange(k, min(k + 2**20, len(t))) for k in range(0, len(t), 2**20))
+    return all(np.abs(t[index] - t[0] - period * index).max() < period / 100 for index in places)
+
+# %% ../../nbs/files/00_clocks.ipynb #ba999af8
 def evenly_sampled(
     t: np.ndarray,
     columns: Mapping[str, np.ndarray],
     stated_fs: float | None = None,
-    rows: Sequence[int] | np.ndarray = (),
+    rows: Sequence[int] = (),
 ) -> dict[str, Channel]:
     """Channels from columns sampled at the times `t` in seconds. `rows` numbers the samples in error messages."""
+    if _already_even(t):
+        fs = round(float((len(t) - 1) / (t[-1] - t[0])), 7)
+        _check_rate(t[-1] - t[0], fs, stated_fs)
+        return {name: Channel(values, fs, float(t[0])) for name, values in columns.items()}
     steps = np.diff(t)
     if (steps < 0).any():
         k = int(np.argmax(steps < 0)) + 1
@@ -49,15 +66,15 @@ def evenly_sampled(
     steady = ~hole
     steady[0] &= len(steady) < 3 or counts[0] >= np.median(counts) or hole[1:].all()  # a first packet may be cut short
     fs = counts[steady].sum() / lapses[steady].sum()
-    if stated_fs and abs(stated_fs / fs - 1) > 0.02:
-        raise InputError(f"The stated rate is {stated_fs:g} Hz, but the timestamps give {fs:.6g} Hz. Leave --fs out.")
-    check_length(t[-1] - t[0], fs)
+    _check_rate(t[-1] - t[0], fs, stated_fs)
     if not hole.any():
         fitted = firsts[1:] if len(firsts) > 3 else firsts
         period, start = np.polyfit(fitted[:: 1 + len(fitted) // 10**5], t[fitted[:: 1 + len(fitted) // 10**5]], 1)
         if np.abs(t[fitted] - start - period * fitted).max() < 1.5 * period:
             start = start if abs(start - t[0]) > period / 2 else t[0]
-            return {name: Channel(values, round(1 / period, 7), float(start)) for name, values in columns.items()}
+            return {
+                name: Channel(values, round(float(1 / period), 7), float(start)) for name, values in columns.items()
+            }
     # Rows that share a stamp are spread over the time until the next one, or at the usual rate before a hole.
     spacing = np.append(np.where(hole, 1 / fs, lapses / counts), 1 / fs)
     packet = np.searchsorted(firsts, np.arange(len(t)), "right") - 1
@@ -71,7 +88,7 @@ def evenly_sampled(
         for name, values in columns.items()
     }
 
-# %% ../../nbs/files/00_clocks.ipynb #5e0354df
+# %% ../../nbs/files/00_clocks.ipynb #3daf1405
 def joined(pieces: Sequence[Channel]) -> Channel:
     """Consecutive pieces of one sensor as one channel, with NaN between them."""
     first, *_ = pieces = sorted(pieces, key=lambda piece: piece.start)

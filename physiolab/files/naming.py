@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PER_G', 'WORDS', 'words', 'split_unit', 'distinct', 'guess_kind', 'in_g', 'recognise']
 
-# %% ../../nbs/files/01_naming.ipynb #100cb0d3
+# %% ../../nbs/files/01_naming.ipynb #591276c9
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..data.recording import ACC, Channel
 
-# %% ../../nbs/files/01_naming.ipynb #5f5f7e48
+# %% ../../nbs/files/01_naming.ipynb #d2feed1c
 PER_G = {"g": 1, "mg": 1000, "m/s2": 9.80665, "ms-2": 9.80665, "m/s/s": 9.80665}
 WORDS = {
     "ppg": r"\b(ppg|bvp|pleth\w*|photopleth\w*)\b",
@@ -24,18 +24,18 @@ WORDS = {
     "gyro": r"\b(gyro\w*|gcg)\b",
 }
 
-# %% ../../nbs/files/01_naming.ipynb #44a5d0ef
+# %% ../../nbs/files/01_naming.ipynb #a8bf558e
 def words(name: str) -> str:
     """A name in lower case, split at punctuation, digits and capitals: `wristPPG_1` is `wrist ppg 1`."""
     return " ".join(re.findall(r"[^\W\d_]+|\d+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
 
-# %% ../../nbs/files/01_naming.ipynb #f7c545c9
+# %% ../../nbs/files/01_naming.ipynb #0b162c77
 def split_unit(header: str) -> tuple[str, str]:
     """`X [mg]` as the name and the unit."""
     found = re.fullmatch(r"(.+?)\s*[\[(](.+)[\])]", header.strip())
     return (found[1], found[2]) if found else (header.strip(), "")
 
-# %% ../../nbs/files/01_naming.ipynb #dba2fb98
+# %% ../../nbs/files/01_naming.ipynb #8174f592
 def distinct(names: Iterable[str]) -> list[str]:
     """The names, with `#2`, `#3` added to repeats."""
     seen: list[str] = []
@@ -45,11 +45,11 @@ def distinct(names: Iterable[str]) -> list[str]:
         )
     return seen
 
-# %% ../../nbs/files/01_naming.ipynb #0a0196d5
+# %% ../../nbs/files/01_naming.ipynb #b10f7699
 def _per_g(unit: str) -> float | None:
     return PER_G.get(re.sub(r"[\s^()*·]", "", unit.lower().replace("²", "2")))
 
-# %% ../../nbs/files/01_naming.ipynb #c3f6c3f2
+# %% ../../nbs/files/01_naming.ipynb #873df6a7
 def guess_kind(name: str, unit: str = "") -> str:
     """The kind that a name suggests, or an empty string."""
     text = words(name)
@@ -61,7 +61,7 @@ def guess_kind(name: str, unit: str = "") -> str:
         return f"acc_{axis[1]}"
     return next((kind for kind in ("gyro", "scg", "ppg", "abp", "ecg") if re.search(WORDS[kind], text)), "")
 
-# %% ../../nbs/files/01_naming.ipynb #0246738c
+# %% ../../nbs/files/01_naming.ipynb #68232f8d
 def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
     """Scale the three axes to g. Without a stated unit, gravity gives the scale: the usual magnitude is 1 g."""
     axes = {name: c for name, c in channels.items() if c.kind in ACC and c.unit != "g"}
@@ -74,9 +74,11 @@ def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
         usual = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 1.0
         known = [unit for unit in (1, 9.80665, 64, 1000) if 0.7 < usual / unit < 2.2]
         scale = known[0] if known else max(usual, 1.0)
-    return channels | {name: replace(c, values=c.values / scale, unit="g") for name, c in axes.items()}
+    return channels | {
+        name: replace(c, values=c.values if scale == 1 else c.values / scale, unit="g") for name, c in axes.items()
+    }
 
-# %% ../../nbs/files/01_naming.ipynb #d3555177
+# %% ../../nbs/files/01_naming.ipynb #9c0b64f0
 def recognise(channels: dict[str, Channel]) -> dict[str, Channel]:
     """Fill in the kinds that the reader left empty."""
     kinds = {name: c.kind or guess_kind(name, c.unit) for name, c in channels.items()}

@@ -6,7 +6,7 @@
 __all__ = ['LARGEST_BYTES', 'VALUE', 'check_archive', 'find_header', 'read_text', 'read_excel', 'read_parquet', 'from_arrays',
            'read_npz', 'read_mat']
 
-# %% ../../nbs/files/03_tables.ipynb #a07a0879
+# %% ../../nbs/files/03_tables.ipynb #6424641a
 import csv
 import re
 import zipfile
@@ -17,19 +17,19 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from .frames import from_frame
-from .naming import distinct, words
 
 from ..data.recording import Recording
 from ..errors import InputError
+from .frames import from_frame, is_time
+from .naming import distinct, words
 
-# %% ../../nbs/files/03_tables.ipynb #81a687b2
+# %% ../../nbs/files/03_tables.ipynb #787a15f9
 LARGEST_BYTES = 8 * 2**30
 VALUE = re.compile(
     r"[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?|\d[\d\-/.: ]*[T ]?\d*:\d\d[\d:.,]*\s?(Z|[AP]M|[-+][\d:]+)?", re.I
 )
 
-# %% ../../nbs/files/03_tables.ipynb #14179f6b
+# %% ../../nbs/files/03_tables.ipynb #74f655b0
 def check_archive(archive: zipfile.ZipFile) -> None:
     """Refuse an archive that expands absurdly, from its directory alone."""
     packed, size = (
@@ -40,12 +40,12 @@ def check_archive(archive: zipfile.ZipFile) -> None:
             f"The archive expands from {packed:,} to {size:,} bytes, which no recording does. Unpack it yourself."
         )
 
-# %% ../../nbs/files/03_tables.ipynb #c967da22
+# %% ../../nbs/files/03_tables.ipynb #435b55cd
 def _is_data(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if cell.strip()]
     return bool(filled) and 2 * sum(bool(VALUE.fullmatch(cell.strip())) for cell in filled) >= len(filled)
 
-# %% ../../nbs/files/03_tables.ipynb #8cd78688
+# %% ../../nbs/files/03_tables.ipynb #0ca44136
 def find_header(rows: Sequence[Sequence[str]]) -> tuple[int, list[str]]:
     """The index of the first row of data, and the column names above it, with their units if a row gives them."""
     rows = [[cell.strip() for cell in row] for row in rows]
@@ -74,7 +74,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int, list[str]]:
         f"{n} [{units[j].strip('[]()')}]" if j < len(units) and units[j] else n for j, n in enumerate(names)
     ]
 
-# %% ../../nbs/files/03_tables.ipynb #7164e8fc
+# %% ../../nbs/files/03_tables.ipynb #be48f64e
 def _separator(lines: list[str]) -> str:
     """The first separator that every one of the last lines has. Commas come late, since they may be decimal."""
     tail = [re.sub(r'"[^"]*"', "0", line).strip(" \r\n") for line in lines if line.strip()][-20:]
@@ -87,7 +87,15 @@ def _separator(lines: list[str]) -> str:
             return separator
     return " " if tail and all(len(line.split()) > 1 for line in tail) else ";"
 
-# %% ../../nbs/files/03_tables.ipynb #7a4de479
+# %% ../../nbs/files/03_tables.ipynb #82b25ed3
+def _compact(column: pd.Series, name: str) -> pd.Series:
+    """A signal column in float32, unless that would round away a ten-thousandth of its spread."""
+    if column.dtype != float or is_time(name):
+        return column.copy()
+    small = column.astype(np.float32)
+    return small if not (small - column).abs().max() > 1e-4 * column.std() else column.copy()
+
+# %% ../../nbs/files/03_tables.ipynb #52b70a8b
 def read_text(path: Path, fs: float | None = None) -> Recording:
     """Delimited text in UTF-8."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -101,7 +109,7 @@ def read_text(path: Path, fs: float | None = None) -> Recording:
     ]
     first, names = find_header(rows)
     commas = any(re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", cell.strip()) for row in rows[first:] for cell in row)
-    frame = pd.read_csv(
+    chunks = pd.read_csv(
         path,
         sep=r"\s+" if separator == " " else separator,
         decimal="," if commas else ".",
@@ -112,13 +120,21 @@ def read_text(path: Path, fs: float | None = None) -> Recording:
         skip_blank_lines=False,
         skipinitialspace=True,
         low_memory=False,
+        chunksize=2**18,
         encoding="utf-8-sig",
         encoding_errors="replace",
     )
-    frame.index += first + 1
-    if (extra := frame.pop(len(names)).notna()).any():
-        raise InputError(f"Row {extra.idxmax()} has more values than the header has names. Fix that row.")
-    empty = frame.index[frame.isna().all(axis=1)]
+    parts: dict[int, list[pd.Series]] = {k: [] for k in range(len(names))}
+    empty: list[int] = []
+    with chunks:
+        for chunk in chunks:
+            chunk.index += first + 1
+            if (extra := chunk.pop(len(names)).notna()).any():
+                raise InputError(f"Row {extra.idxmax()} has more values than the header has names. Fix that row.")
+            empty += chunk.index[chunk.isna().all(axis=1)].tolist()
+            for k, name in enumerate(names):
+                parts[k].append(_compact(chunk[k], name))
+    frame = pd.DataFrame({k: pd.concat(parts.pop(k)) for k in range(len(names))}, copy=False)
     if len(empty):
         # A blank line is no sample, but a written NaN is one. Bare separators could be either.
         with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -130,13 +146,14 @@ def read_text(path: Path, fs: float | None = None) -> Recording:
             for k, text in texts.items()
             if text and not text.strip(separator + " ") and len(frame) and frame.index[0] < k < frame.index[-1]
         ]
-        if bare and fs and not any(re.search(r"time|^t\b", words(name)) for name in names):
+        if bare and fs and not any(map(is_time, names)):
             raise InputError(
-                f"Row {bare[0]} is empty: without a time column, that may be a lost sample or not. Write NaN in it, or remove it."
+                f"Row {bare[0]} is empty: without a time column, that may be a lost sample or not. "
+                "Write NaN in it, or remove it."
             )
     return from_frame(frame.set_axis(names, axis=1), fs)
 
-# %% ../../nbs/files/03_tables.ipynb #3d3dc25a
+# %% ../../nbs/files/03_tables.ipynb #cd072f9b
 def read_excel(path: Path, fs: float | None = None) -> Recording:
     """The first sheet of a workbook."""
     with zipfile.ZipFile(path) as archive:
@@ -146,12 +163,12 @@ def read_excel(path: Path, fs: float | None = None) -> Recording:
     frame = cells.iloc[first:, : len(names)].dropna(how="all").infer_objects().set_axis(names, axis=1)
     return from_frame(frame.set_axis(frame.index + 1), fs)
 
-# %% ../../nbs/files/03_tables.ipynb #43950c7f
+# %% ../../nbs/files/03_tables.ipynb #9991b4df
 def read_parquet(path: Path, fs: float | None = None) -> Recording:
     """A Parquet table."""
     return from_frame(pd.read_parquet(path), fs)
 
-# %% ../../nbs/files/03_tables.ipynb #faa201e7
+# %% ../../nbs/files/03_tables.ipynb #ba7e74f4
 def from_arrays(variables: Mapping[str, np.ndarray], fs: float | None = None) -> Recording:
     """Named arrays. A scalar `fs` is the rate of all; `fs_NAME` or `NAME_fs` is the rate of one."""
     arrays = {name: np.squeeze(value) for name, value in variables.items() if np.asarray(value).dtype.kind in "iufM"}
@@ -183,7 +200,7 @@ def from_arrays(variables: Mapping[str, np.ndarray], fs: float | None = None) ->
         parts[0], channels=dict(zip(distinct(name for name, _ in channels), (c for _, c in channels), strict=True))
     )
 
-# %% ../../nbs/files/03_tables.ipynb #5845ae25
+# %% ../../nbs/files/03_tables.ipynb #4f058d61
 def read_npz(path: Path, fs: float | None = None) -> Recording:
     """A NumPy archive; pickled objects are never loaded."""
     with zipfile.ZipFile(path) as archive:
@@ -191,7 +208,7 @@ def read_npz(path: Path, fs: float | None = None) -> Recording:
     with np.load(path) as file:
         return from_arrays(dict(file), fs)
 
-# %% ../../nbs/files/03_tables.ipynb #15f45d62
+# %% ../../nbs/files/03_tables.ipynb #6b8c4102
 def read_mat(path: Path, fs: float | None = None) -> Recording:
     """A MATLAB file up to version 7; the fields of a struct count as variables."""
     from scipy.io import loadmat

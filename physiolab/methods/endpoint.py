@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['turn', 'amplitude', 'cylinder_distance', 'EndpointFlow']
 
-# %% ../../nbs/methods/03_endpoint.ipynb #31e4507d
+# %% ../../nbs/methods/03_endpoint.ipynb #3a3fc3b8
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,26 +20,26 @@ from .method import Batch, Method, normal, uniform
 from ..models.backbone import EncoderDecoder
 from ..signals.analytic import analytic_signal
 
-# %% ../../nbs/methods/03_endpoint.ipynb #43ade16e
+# %% ../../nbs/methods/03_endpoint.ipynb #a7ac07c2
 def turn(z: Tensor, angle: Tensor) -> Tensor:
     """Turn (batch, 2 × signals, time) analytic signals, real parts first, by angles that broadcast over them."""
     real, imaginary = z.chunk(2, 1)
     cos, sin = angle.cos(), angle.sin()
     return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], 1)
 
-# %% ../../nbs/methods/03_endpoint.ipynb #e28056a4
+# %% ../../nbs/methods/03_endpoint.ipynb #102ef7d2
 def amplitude(z: Tensor) -> Tensor:
     """(batch, signals, time) moduli, kept away from zero so that silence has a gradient and a phase."""
     real, imaginary = z.chunk(2, 1)
     return (real * real + imaginary * imaginary + 1e-4).sqrt()
 
-# %% ../../nbs/methods/03_endpoint.ipynb #4610608d
+# %% ../../nbs/methods/03_endpoint.ipynb #4eb5e2c4
 def cylinder_distance(z: Tensor, target: Tensor) -> Tensor:
     """(batch, time) geodesic distance between two (batch, 2, time) analytic signals."""
     angle = torch.atan2(z[:, 0] * target[:, 1] - z[:, 1] * target[:, 0], (z * target).sum(1) + 1e-2)
     return (angle.square() + (amplitude(z) - amplitude(target))[:, 0].square() + 1e-4).sqrt()
 
-# %% ../../nbs/methods/03_endpoint.ipynb #92de3cd9
+# %% ../../nbs/methods/03_endpoint.ipynb #36be0278
 class EndpointFlow(Method):
     """Predicts the end of the geodesic from the source.
 

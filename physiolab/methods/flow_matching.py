@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['perturb', 'FlowMatching']
 
-# %% ../../nbs/methods/02_flow_matching.ipynb #62b98fe8
+# %% ../../nbs/methods/02_flow_matching.ipynb #b24aff70
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,15 +14,16 @@ import torch
 from torch import Generator, Tensor
 
 from ..data.windows import Preprocessing
-from ..errors import choose
+from ..errors import InputError, choose
 from ..flow.geometry import GEOMETRIES
-from ..flow.solvers import Field, integrate, trajectory
+from ..flow.graphs import replay
+from ..flow.solvers import SOLVERS, Field, integrate, trajectory
 from .method import Batch, Method, normal, uniform
 from ..models.backbone import EncoderDecoder
 from ..models.baselines import stft_magnitude
 from ..signals.analytic import transforms
 
-# %% ../../nbs/methods/02_flow_matching.ipynb #ae5fff63
+# %% ../../nbs/methods/02_flow_matching.ipynb #6f672c31
 def perturb(x: Tensor, source_channels: int, noise: float, dropout: float, generator: Generator) -> Tensor:
     """Training-time noise on the first `source_channels` channels, then dropout of single input values."""
     if noise:
@@ -30,12 +31,13 @@ def perturb(x: Tensor, source_channels: int, noise: float, dropout: float, gener
         x = torch.cat([source + noise * normal(source.shape, generator), x[:, source_channels:]], 1)
     return x * (uniform(x.shape, generator) >= dropout) / (1 - dropout) if dropout else x
 
-# %% ../../nbs/methods/02_flow_matching.ipynb #bdb1dec8
+# %% ../../nbs/methods/02_flow_matching.ipynb #5bf3cb61
 class FlowMatching(Method):
     """Conditional flow matching on a geometry; see the table above for the arguments.
 
     `network` holds the backbone's settings, and `inputs` says how many of the leading input channels are used.
     `start_noise` scatters the start of each training bridge, so that the field is also learned off the exact path.
+    `graphs` replays the whole solver as one CUDA graph when sampling on a GPU.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class FlowMatching(Method):
         start_noise: float = 0.0,
         solver: str = "euler",
         steps: int = 16,
+        graphs: bool = False,
         **sampling: Any,
     ) -> None:
         super().__init__(spec, **sampling)
@@ -64,7 +67,10 @@ class FlowMatching(Method):
         self.beta_times = choose("time distribution", times, {"beta": True, "uniform": False})
         self.power, self.motion_weight, self.stft_weight = power, motion_weight, stft_weight
         self.inputs, self.source_noise, self.dropout = inputs, source_noise, dropout
-        self.start_noise, self.solver, self.steps = start_noise, solver, steps
+        self.start_noise, self.solver, self.steps, self.graphs = start_noise, solver, steps, graphs
+        choose("solver", solver, SOLVERS)
+        if steps < 1:
+            raise InputError(f"A solver takes at least 1 step, not {steps}.")
         self.evaluations = steps * (2 if solver == "heun" else 1)
         self.network = EncoderDecoder((1 + inputs) * self.geometry.channels, self.geometry.dimension, **network)
 
@@ -103,8 +109,11 @@ class FlowMatching(Method):
         return loss
 
     def generate(self, x: Tensor, generator: Generator) -> Tensor:
-        end = integrate(self.field(x), self.geometry, self.origin(x, generator), self.steps, self.solver)
-        return self.geometry.decode(end)
+        def carry(x: Tensor, start: Tensor) -> Tensor:
+            return self.geometry.decode(integrate(self.field(x), self.geometry, start, self.steps, self.solver))
+
+        start = self.origin(x, generator)
+        return replay(self, self.steps, carry, x, start) if self.graphs and x.is_cuda else carry(x, start)
 
     def path(self, x: Tensor, generator: Generator) -> Iterator[Tensor]:
         """The waveform at t = 0 and after each solver step."""

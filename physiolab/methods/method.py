@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'has_bfloat16', 'mixed_precision', 'uniform', 'normal', 'integers', 'Method']
 
-# %% ../../nbs/methods/01_method.ipynb #2f4c2f17
+# %% ../../nbs/methods/01_method.ipynb #d0172b14
 from functools import cache
 
 import numpy as np
@@ -15,10 +15,10 @@ from torch import Generator, Tensor, nn
 
 from ..data.windows import Inputs, Preprocessing, Windows
 
-# %% ../../nbs/methods/01_method.ipynb #55614331
+# %% ../../nbs/methods/01_method.ipynb #59699528
 Batch = dict[str, Tensor]
 
-# %% ../../nbs/methods/01_method.ipynb #ee4b43f0
+# %% ../../nbs/methods/01_method.ipynb #6ae96933
 @cache
 def has_bfloat16(device: torch.device) -> bool:
     """Whether this device multiplies bfloat16 in hardware; emulating it is slower than float32."""
@@ -27,27 +27,27 @@ def has_bfloat16(device: torch.device) -> bool:
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
-# %% ../../nbs/methods/01_method.ipynb #97fd84f9
+# %% ../../nbs/methods/01_method.ipynb #68b24057
 def mixed_precision(device: torch.device, enabled: bool = True) -> torch.autocast:
     """Matrix products in bfloat16 where the hardware has it. Weights, states and losses stay in float32."""
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled and has_bfloat16(device))
 
-# %% ../../nbs/methods/01_method.ipynb #f56c0c4e
+# %% ../../nbs/methods/01_method.ipynb #b098bd7f
 def uniform(shape: tuple[int, ...], generator: Generator) -> Tensor:
     """Draws from [0, 1) on the generator's device."""
     return torch.rand(shape, generator=generator, device=generator.device)
 
-# %% ../../nbs/methods/01_method.ipynb #94275736
+# %% ../../nbs/methods/01_method.ipynb #890cef72
 def normal(shape: tuple[int, ...], generator: Generator) -> Tensor:
     """Standard normal draws on the generator's device."""
     return torch.randn(shape, generator=generator, device=generator.device)
 
-# %% ../../nbs/methods/01_method.ipynb #26f78ef4
+# %% ../../nbs/methods/01_method.ipynb #95a1faf3
 def integers(high: int, size: int, generator: Generator) -> Tensor:
     """(size,) draws from 0 to high − 1 on the generator's device."""
     return torch.randint(high, (size,), generator=generator, device=generator.device)
 
-# %% ../../nbs/methods/01_method.ipynb #246ac596
+# %% ../../nbs/methods/01_method.ipynb #afe3188e
 class Method(nn.Module):
     """Base of every method. Subclasses give `loss` and `generate`, or replace `predict` outright.
 

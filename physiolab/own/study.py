@@ -18,7 +18,13 @@ from ..storage import atomic, check_free
 
 # %% ../../nbs/own/09_study.ipynb #7bed17c9
 def train_model(
-    experiment: Experiment, out: Path, folds: bool = True, jobs: int = 0, device: str = "auto", overwrite: bool = False
+    experiment: Experiment,
+    out: Path,
+    folds: bool = True,
+    jobs: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: bool = True,
 ) -> Path | None:
     """Write the final model to `out`, and the folds to the folder `OUT.run`. Returns the report's path, if any."""
     check_free([out], overwrite)
@@ -28,11 +34,11 @@ def train_model(
     experiments = plan(experiment) if folds else []
     final.finished(folder / "final")
     if experiments:
-        run(experiments, folder, jobs, device=device)
+        run(experiments, folder, jobs, device=device, progress=progress)
     with atomic(folder / "final" / "experiment.json") as scratch:
         scratch.write_text(json.dumps(final.record(), indent=1))
     resume = folder / "final" / "resume.safetensors"
-    checkpoint, _ = train(final, *final.parts()[:2], device, resume)
+    checkpoint, _ = train(final, *final.parts()[:2], device, resume, progress)
     checkpoint.save(out)
     resume.unlink()
     return report(folder) if experiments else None

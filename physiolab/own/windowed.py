@@ -30,7 +30,7 @@ def _starts(method: Method, roles: Mapping[str, Channel], length: int) -> np.nda
 def translate_windows(method: Method, roles: Mapping[str, Channel], every: int = 1) -> np.ndarray:
     """The translation of the whole source, at every n-th sample of the task's rate; NaN where it has no input."""
     spec = method.spec
-    length = round(roles["source"].end * spec.rate)
+    length = int(roles["source"].end * spec.rate + 1e-6)
     starts, offsets = _starts(method, roles, length), np.arange(spec.length)
     inward = np.minimum(offsets, offsets[::-1]) - spec.length / 8
     fade = np.clip(0.5 + inward / (0.2 * spec.rate), 1e-4, 1).astype(np.float32)

@@ -1,0 +1,109 @@
+"""One contract for every method: it learns, reloads to the same prediction, and never sees the target."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from physiolab.data.catalogue import DATASETS, simulated_windows
+from physiolab.data.simulate import simulate
+from physiolab.data.windows import TASKS, make_windows
+from physiolab.experiments.checkpoint import Checkpoint, load_checkpoint
+from physiolab.experiments.evaluate import predictions
+from physiolab.experiments.presets import controls, recipes
+from physiolab.experiments.training import Stepper, Training, fit, validate
+
+windows_of = cache(lambda task: simulated_windows(task, people=2, seconds=30))
+EVERY = [(task, name) for task in ("ecg", "pulse") for name in recipes(task)]
+EVERY += [("scg", "cylinder-endpoint"), ("scg", "own-beat"), ("scg-sliding", "cylinder-endpoint")]
+
+
+@cache
+def stranger(task, target_seed):
+    """One person's inputs, with the target channel of the person `target_seed`."""
+    roles = DATASETS["simulated"].tasks[task]
+    people = {role: simulate(target_seed if role == "target" else 7, 16) for role in roles}
+    recording = replace(people["source"], channels={role: people[role][name] for role, name in roles.items()})
+    return make_windows([recording], TASKS[task])
+
+
+def build(task, name):
+    recipe = recipes(task)[name]
+    if recipe.kind == "BeatsFirst":
+        recipe = recipe.but(tracker=recipe.settings["tracker"] | {"pool": 60})
+    torch.manual_seed(0)
+    return recipe, recipe.build(TASKS[task])
+
+
+@pytest.mark.parametrize(("task", "name"), EVERY)
+def test_contract(task, name, tmp_path):
+    (recipe, method), windows = build(task, name), windows_of(task)
+    training = replace(recipe.training, steps=40, batch=8, lr=5e-3, checks=1)
+    if name in controls(task):
+        fit(method, windows, windows, training)
+    else:
+        held = method.examples(windows)
+        if recipe.kind == "CardioGAN":  # its paired error need not fall, so its generators' own loss is the test
+            loss = lambda: method.opposed_losses(held)[0].mean().item()  # noqa: E731
+        else:
+            loss = lambda: validate(method, held, training, 32)  # noqa: E731
+        before = loss()
+        fit(method, windows, windows, training, progress=False)
+        assert loss() < 0.95 * before
+
+    Checkpoint(name, recipe, method).save(tmp_path / "model.safetensors")
+    loaded = load_checkpoint(tmp_path / "model.safetensors").method
+    true, altered = stranger(task, 7), stranger(task, 8)
+    shared = np.intersect1d(true.start, altered.start)[:2]  # the SCG protocol rejects beats by their target too
+    true, altered = (w.select(np.isin(w.start, shared)) for w in (true, altered))
+    first, second = (next(predictions(m, w, 0, training)).values for m, w in ((method, true), (loaded, altered)))
+    assert first.shape == true.target.shape and not np.allclose(true.target, altered.target)
+    assert np.array_equal(first, second, equal_nan=True) != (name == "oracle")
+
+
+@pytest.mark.parametrize("name", [name for name in recipes("pulse") if name not in controls("pulse")])
+def test_silence_gives_finite_losses_and_predictions(name):
+    (_, method), windows = build("pulse", name), windows_of("pulse")
+    silent = replace(windows, x=0 * windows.x, y=0 * windows.y)
+    assert np.isfinite(fit(method, silent, None, Training(steps=2, batch=2, checks=1), progress=False)[0]["train"])
+    assert np.isfinite(method.predict(silent.inputs)).all()
+
+
+@pytest.mark.parametrize(
+    ("task", "name"), [(task, name) for task in ("ecg", "pulse") for name in recipes(task) if "-no-" not in name]
+)
+def test_paper_sizes_have_a_loss_that_never_waits_for_the_device(task, name, monkeypatch):
+    """Tensors on the meta device have no values, so reading one, which would stall a GPU, raises."""
+    if name in controls(task):
+        assert not list(recipes(task, "paper")[name].build(TASKS[task]).parameters())
+        return
+    _, small = build(task, name)
+    examples, generator = small.examples(windows_of(task)), torch.Generator()
+    with torch.device("meta"):
+        method = recipes(task, "paper")[name].build(TASKS[task]).to("meta")
+    for draw in ("rand", "randn", "randint"):
+        real = getattr(torch, draw)
+        monkeypatch.setattr(torch, draw, lambda *a, real=real, generator, device: real(*a, device="meta"))
+    batch = method.draw({key: value.to("meta") for key, value in examples.items()}, 2, 0.5, generator)
+    assert method.loss(batch, generator).shape == (2,)
+
+
+def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, monkeypatch):
+    windows, training, step = windows_of("ecg"), Training(steps=12, batch=4, checks=3), Stepper.__call__
+    whole = build("ecg", "beatflow")[1]
+    history = fit(whole, windows, windows, training, progress=False)
+
+    def killed(self, number):
+        if number == 6:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Stepper, "__call__", killed)
+        fit(build("ecg", "beatflow")[1], windows, windows, training, resume=tmp_path / "resume", progress=False)
+    taken, resumed = [], build("ecg", "beatflow")[1]
+    monkeypatch.setattr(Stepper, "__call__", lambda self, number: taken.append(number) or step(self, number))
+    assert fit(resumed, windows, windows, training, resume=tmp_path / "resume", progress=False) == history
+    assert taken[0] == 4 and all(map(torch.equal, whole.parameters(), resumed.parameters()))

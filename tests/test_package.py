@@ -1,0 +1,84 @@
+import ast
+import graphlib
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from physiolab.cli.main import app
+from physiolab.errors import InputError, require
+
+ROOT = Path(__file__).parents[1]
+LAYERS = "errors storage|signals|data files flow|models|methods|beats_first|experiments|own|studies bench|cli"
+RANK = {name: k for k, layer in enumerate(LAYERS.split("|")) for name in layer.split()}
+
+
+def imports(nodes):
+    found = {f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
+    return {name for name in found if name.startswith("physiolab.")}
+
+
+def test_imports_point_one_way():
+    paths = [path for path in (ROOT / "physiolab").rglob("*.py") if not path.name.startswith("_")]
+    trees = {".".join(p.relative_to(ROOT).with_suffix("").parts): ast.parse(p.read_text("utf-8")) for p in paths}
+    for module, tree in trees.items():
+        upward = [name for name in imports(ast.walk(tree)) if RANK[name.split(".")[1]] > RANK[module.split(".")[1]]]
+        assert not upward, module
+    graph = {m: {n if n in trees else n.rpartition(".")[0] for n in imports(tree.body)} for m, tree in trees.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(trees)
+
+
+def test_help_imports_nothing_heavy():
+    probe = "import sys, physiolab.cli.main; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
+
+
+def test_a_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
+        require("onnxruntime", "onnx")
+
+
+def test_the_docs_name_every_option_and_link_to_files_that_exist():
+    reference = (ROOT / "docs/commands.md").read_text("utf-8")
+    for name, command in typer.main.get_command(app).commands.items():
+        options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
+        assert f"physiolab {name}" in reference and not [option for option in options if option not in reference]
+    for page in [
+        ROOT / "README.md",
+        *(ROOT / "docs").glob("*.md"),
+        *(ROOT / "nbs").glob("*/*.ipynb"),
+        ROOT / "nbs/index.ipynb",
+    ]:
+        links = re.findall(r"\]\(([\w./]+\.(?:md|ipynb|png|csv))[#)]", page.read_text("utf-8"))
+        assert not [link for link in links if not (page.parent / link).exists()], page
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path, save, person):
+    """Installed in a new environment that borrows this one's dependencies, but not its editable physiolab."""
+
+    def call(*words):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.run(words, cwd=tmp_path, env=clean, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    shutil.copytree(ROOT / "physiolab", tmp_path / "source/physiolab")
+    for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    call(sys.executable, "-m", "build", "--outdir", ".", "source")
+    call(sys.executable, "-m", "venv", "--without-pip", "env")
+    python, physiolab = tmp_path / "env/bin/python", tmp_path / "env/bin/physiolab"
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    assert call(python, "-c", "import physiolab; print(physiolab.__file__)").startswith(str(tmp_path / "env"))
+
+    save(tmp_path / "wrist.csv", person, ppg="ppg_wrist")
+    assert "100% usable" in call(physiolab, "translate", "wrist.csv", "--out", "ecg.csv")
+    call(physiolab, "demo", "--out", "demo")
+    assert (tmp_path / "demo/report.html").read_text("utf-8").count("data:image/png") >= 8
+    assert len(list(tmp_path.glob("demo/*/*/fold-0/fold.ipynb"))) == 2

@@ -1,0 +1,142 @@
+import zipfile
+from types import SimpleNamespace
+
+import edfio
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.io import savemat
+
+from physiolab import InputError, read
+
+T = np.arange(640) / 64
+TABLE = pd.DataFrame(
+    {"time": T, "ppg": np.sin(7 * T).round(4), "acc_x": 0.25, "acc_y": -0.5, "acc_z": np.cos(T).round(4)}
+)
+CLEAN = TABLE.to_csv(index=False)
+DATES = pd.Timestamp("2026-03-04 23:59:55") + pd.to_timedelta(T, "s")
+TEXTS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": TABLE.to_csv(index=False, sep=";", decimal=","),
+    "capitals": CLEAN.upper(),
+    "byte order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title": "Pilot study, visit 2\n\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n1.0,", "\n\n,,,,\n1.0,") + "\n\n",
+    "trailing separator": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "axes reversed": TABLE[["time", "acc_z", "acc_y", "acc_x", "ppg"]].to_csv(index=False),
+    "milliseconds": TABLE.assign(time=1000 * T).to_csv(index=False),
+    "nanoseconds": TABLE.assign(time=1_700_000_000 * 10**9 + (T * 1e9).astype(int)).to_csv(index=False),
+    "iso dates": TABLE.assign(time=DATES).to_csv(index=False),
+    "day first": TABLE.assign(time=DATES.strftime("%d.%m.%Y %H:%M:%S.%f")).to_csv(index=False),
+    "month first": TABLE.assign(time=DATES.strftime("%m/%d/%Y %H:%M:%S.%f")).to_csv(index=False),
+    "milli-g": (TABLE * [1, 1, 1000, 1000, 1000])
+    .rename(columns=lambda n: n + " [mg]" * ("acc" in n))
+    .to_csv(index=False),
+}
+
+
+def assert_is_the_table(recording):
+    for kind in TABLE.columns[1:]:
+        assert recording.pick(kind).fs == pytest.approx(64, abs=1e-3)
+        assert np.allclose(recording.pick(kind).values, TABLE[kind], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_as_users_save_it(name, tmp_path):
+    (tmp_path / "a.csv").write_bytes(TEXTS[name].encode())
+    assert_is_the_table(read(tmp_path / "a.csv"))
+
+
+def test_other_tables_are_recognised_from_their_content(tmp_path):
+    arrays = {"fs": 64, **{name: TABLE[name].to_numpy() for name in TABLE.columns[1:]}}
+    TABLE.to_excel(tmp_path / "a.xlsx", index=False, startrow=2)
+    TABLE.to_parquet(tmp_path / "b.parquet")
+    savemat(tmp_path / "c.mat", arrays)
+    np.savez(tmp_path / "d.npz", **arrays)
+    for path in list(tmp_path.iterdir()):
+        assert_is_the_table(read(path.rename(path.with_suffix(".bin"))))
+    assert_is_the_table(read(TABLE))
+    assert read(TABLE["ppg"].to_numpy(), fs=64).pick("ppg").end == 10
+
+
+def test_a_gap_stays_a_gap():
+    ppg = read(TABLE.drop(range(200, 328))).pick("ppg")
+    assert np.flatnonzero(np.isnan(ppg.values)).tolist() == list(range(200, 328))
+    assert np.allclose(ppg.values[328:], TABLE["ppg"][328:])
+
+
+@pytest.mark.parametrize(
+    ("text", "fs", "message"),
+    [
+        (TABLE.drop(columns="time").to_csv(index=False), None, "Pass --fs"),
+        (CLEAN, 100, "100 Hz.*64 Hz"),
+        (CLEAN.replace("\n1.0,", "\n0.5,"), None, "backwards.*row 66"),
+        (CLEAN.replace("acc_x", "ppg_red"), None, "--channel ppg=NAME"),
+        (CLEAN.replace("\n1.0,0.657", "\n1.0,oops"), None, "Row 66.*oops"),
+        (CLEAN + f"{15 * 86400},0,0,0,0\n", None, "limit is 14"),
+        ("", None, "no rows"),
+    ],
+    ids=["no rate", "wrong rate", "backwards", "two PPGs", "a word", "too long", "empty"],
+)
+def test_bad_tables_name_the_cause(text, fs, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "a.csv", fs).pick("ppg")
+
+
+def test_an_archive_that_expands_absurdly_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("BVP.csv", b"0" * 2**27)
+    with pytest.raises(InputError, match="expands"):
+        read(tmp_path / "a.zip")
+
+
+def test_edf_with_a_gap_padding_and_a_patient(tmp_path, cli):
+    signal = edfio.EdfSignal(np.where(T < 9.5, TABLE["ppg"], 0), 64, label="Pleth")
+    edfio.Edf([signal], patient=edfio.Patient(name="PRIVATE"), annotations=[]).write(path := tmp_path / "a.edf")
+    path.write_bytes(path.read_bytes().replace(b"EDF+C", b"EDF+D").replace(b"+9\x14\x14\0", b"+12\x14\x14"))
+    ppg = read(path).pick("ppg")
+    assert np.flatnonzero(np.isnan(ppg.values)).tolist() == list(range(9 * 64, 12 * 64)) and ppg.end == 12.5
+    assert "PRIVATE" not in cli("inspect a.edf")
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cannot be read"):
+        read(path)
+
+
+def test_biopac_channels_keep_their_own_rates(tmp_path, monkeypatch):
+    """No Biopac file is at hand, so this stands in for what bioread returns."""
+    parts = [("PPG100C", 641, 64.0), ("ECG100C", 5000, 500.0)]
+    channels = [SimpleNamespace(name=n, data=np.ones(k), samples_per_second=fs, units="V") for n, k, fs in parts]
+    monkeypatch.setattr("bioread.read_file", lambda path: SimpleNamespace(channels=channels))
+    (tmp_path / "a.acq").write_bytes(b"\0\0")
+    assert [read(tmp_path / "a.acq").pick(kind).fs for kind in ("ppg", "ecg")] == [64, 500]
+
+
+@pytest.mark.parametrize(
+    ("name", "ppg_hz", "acc_hz"),
+    [
+        ("empatica_e4/S2_E4_Data.zip", 64, 32),
+        ("empatica_e4/unequal_lengths", 64, 32),
+        ("embraceplus_avro/test_data.avro", 64, 64),
+        ("polar_sensor_logger/Polar_Sense_PPG.txt", 54.75, 51.7),
+        ("opensignals/bvp_sample.txt", 1000, None),
+        ("wfdb/mixedsignals.hea", 124.945, None),
+        ("wfdb/041s/041s.hea", 125, None),
+        ("edf/s2_low_resistance_bike.edf", 256, 256),
+        ("edf/s3_low_resistance_bike.edf", 256, 256),
+    ],
+)
+def test_real_device_files_are_read_and_translated(real, model, name, ppg_hz, acc_hz):
+    recording = read(real("formats") / name)
+    assert recording.pick("ppg").fs == pytest.approx(ppg_hz, abs=0.02)
+    if acc_hz:
+        axes = [recording.pick(f"acc_{axis}") for axis in "xyz"]
+        assert axes[0].fs == pytest.approx(acc_hz, abs=0.05)
+        assert np.nanmedian(np.linalg.norm([axis.values for axis in axes], axis=0)) == pytest.approx(1, abs=0.15)
+    assert 45 < model.translate(recording).beats["heart_rate_bpm"].median() < 130
+
+
+def test_a_real_shimmer_export(real):
+    recording = read(real("formats") / "shimmer" / "semicolon.csv")
+    assert recording.pick("acc_x").unit == "g" and not recording.find("ppg")
