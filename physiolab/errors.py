@@ -5,27 +5,27 @@
 # %% auto #0
 __all__ = ['T', 'InputError', 'choose', 'require']
 
-# %% ../nbs/basics/01_errors.ipynb #8a2f409b
+# %% ../nbs/basics/01_errors.ipynb #e1de4fc9
 import importlib
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TypeVar
 
-# %% ../nbs/basics/01_errors.ipynb #0a8f46f5
+# %% ../nbs/basics/01_errors.ipynb #a2441750
 T = TypeVar("T")
 
-# %% ../nbs/basics/01_errors.ipynb #f7f0f158
+# %% ../nbs/basics/01_errors.ipynb #9a071e05
 class InputError(ValueError):
     """A problem with the user's input; the message names the cause and the fix."""
 
-# %% ../nbs/basics/01_errors.ipynb #44c15e51
+# %% ../nbs/basics/01_errors.ipynb #c816bf4a
 def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:
     """Look `name` up, or raise an error that lists the choices."""
     if name not in choices:
         raise InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
     return choices[name]
 
-# %% ../nbs/basics/01_errors.ipynb #bc33e0dc
+# %% ../nbs/basics/01_errors.ipynb #63722999
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the command that installs it."""
     try:

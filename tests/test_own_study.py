@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_bad_manifests_are_refused(cli, files, rows, message):
     assert not list(files.glob("model*"))
 
 
-def test_a_manifest_with_a_misspelt_column_lists_the_choices(tmp_path):
+def test_a_manifest_with_a_misspelt_column_is_refused(tmp_path):
     (tmp_path / "study.csv").write_text("subject,file,sauce\nA,a.csv,ppg")
     with pytest.raises(physiolab.InputError, match=r"'sauce'.*source"):
         read_rows(tmp_path / "study.csv")
@@ -82,7 +83,6 @@ def test_inspect_reports_rate_gaps_and_quality(cli, save, person, tmp_path):
     noise = replace(person["ecg"], values=np.random.default_rng(0).normal(size=45000))
     save("a.csv", Recording({"p": person["ppg_wrist"], "e": noise}), **{"ppg $^$": "p", "ecg": "e"})
     pd.read_csv("a.csv").drop(range(1000, 1500)).to_csv("a.csv", index=False)
-    import json
 
     ppg, ecg = json.loads(cli("inspect a.csv --json")).values()
     assert (round(ppg["rate_hz"]), ppg["gaps"], round(ppg["missing_s"], 2)) == (250, 1, 2)

@@ -76,8 +76,9 @@ def test_a_gap_stays_a_gap():
         (CLEAN.replace("\n1.0,0.657", "\n1.0,oops"), None, "Row 66.*oops"),
         (CLEAN + f"{15 * 86400},0,0,0,0\n", None, "limit is 14"),
         ("", None, "no rows"),
+        (CLEAN.replace(",-0.5,", ",(0.5),"), None, r"Row 2.*\(0.5\)"),
     ],
-    ids=["no rate", "wrong rate", "backwards", "two PPGs", "a word", "too long", "empty"],
+    ids=["no rate", "wrong rate", "backwards", "two PPGs", "a word", "too long", "empty", "brackets"],
 )
 def test_bad_tables_name_the_cause(text, fs, message, tmp_path):
     (tmp_path / "a.csv").write_text(text)

@@ -1,16 +1,19 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import papermill
 import psutil
 import pytest
 
+import physiolab
 from physiolab.experiments import runner
 from physiolab.experiments.experiment import Experiment
 from physiolab.experiments.scores import read_scores
@@ -106,12 +109,6 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_scores(tmp_path):
 
 
 def test_format_1_files_still_open(cli, person, tmp_path):
-    import shutil
-
-    import numpy as np
-
-    import physiolab
-
     stored = Path(__file__).parent / "format1"
     shutil.copytree(stored / "run", tmp_path / "run")
     cli("report run")

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['SHORTEST_S', 'LONGEST_S', 'REACH', 'best_path', 'decode']
 
-# %% ../../nbs/beats_first/03_decode.ipynb #5702c4a3
+# %% ../../nbs/beats_first/03_decode.ipynb #c20cdb59
 import numpy as np
-from .front_end import RATE
 from scipy import signal
 
+from .front_end import RATE
 from ..signals.beats import refine
 
-# %% ../../nbs/beats_first/03_decode.ipynb #fee98db1
+# %% ../../nbs/beats_first/03_decode.ipynb #45474006
 SHORTEST_S, LONGEST_S = 0.27, 2.2
 REACH = 12  # how many candidates back the previous beat may be
 
-# %% ../../nbs/beats_first/03_decode.ipynb #9d30a0b1
+# %% ../../nbs/beats_first/03_decode.ipynb #68982211
 def best_path(times: np.ndarray, evidence: np.ndarray, stiffness: float = 1.0, scale: float = 0.1) -> np.ndarray:
     """Indices of the best sequence of candidates. Time and memory are linear in their number.
 
@@ -55,7 +55,7 @@ def best_path(times: np.ndarray, evidence: np.ndarray, stiffness: float = 1.0, s
         i, state = (int(ended[i]), -1) if state == REACH else (i + state - REACH, int(came_from[i, state]))
     return np.array(path[::-1], int)
 
-# %% ../../nbs/beats_first/03_decode.ipynb #03c1daf3
+# %% ../../nbs/beats_first/03_decode.ipynb #b058fd4b
 def decode(logits: np.ndarray, stiffness: float = 1.0, bonus: float = 2.0) -> tuple[np.ndarray, np.ndarray]:
     """Pulse times in seconds, between samples, and their log-odds, from (time,) log-odds at the tracker's rate.
 

@@ -18,12 +18,19 @@ FEATURES = 8
 FRAME = 256  # samples over which the motion filter is held constant
 
 # %% ../../nbs/beats_first/01_front_end.ipynb #3be522a7
-def uprightness(ppg: np.ndarray) -> float:
-    """Skewness of the slope of a (time,) PPG: about 1 if clean pulses point up, −1 if down, and near 0 under motion."""
-    slope = np.nan_to_num(np.diff(ppg))
-    unit = zscore(np.pad(slope, (0, -len(slope) % 125), mode="wrap").reshape(-1, 125))
-    skew = (unit * unit * unit).mean(1)
-    return float(np.mean(skew * np.abs(skew).clip(max=1)))
+def uprightness(ppg: np.ndarray, acc: np.ndarray | None = None) -> float:
+    """Skewness of the slope of a (time,) PPG: about 1 if clean pulses point up, −1 if down, and near 0 under motion.
+
+    Given the (3, time) acceleration, still stretches count most.
+    """
+
+    def blocks(x: np.ndarray) -> np.ndarray:
+        slope = np.nan_to_num(np.diff(x))
+        return np.resize(slope, (-(-len(slope) // 125), 125))
+
+    skew = (zscore(blocks(ppg)) ** 3).mean(1)
+    weights = None if acc is None else (sum(blocks(axis).std(1) for axis in acc) + 0.05) ** -2.0
+    return float(np.average(skew * np.abs(skew).clip(max=1), weights=weights))
 
 # %% ../../nbs/beats_first/01_front_end.ipynb #1254049f
 def running_rms(x: np.ndarray, seconds: float) -> np.ndarray:

@@ -77,7 +77,8 @@ class BeatsFirst(Method):
         return [list(self.tracker.parameters()), list(self.drawer.parameters())]
 
     def examples(self, windows: Windows) -> Batch:
-        shared, sketches, targets = typical_beat(windows), [], []
+        shared, targets = typical_beat(windows), []
+        sketches: list[np.ndarray] = []
         for record in windows.streams:
             own = windows.select(windows.record == record)
             templates, beats = (window_template(own), shared), own.record_beats(record)
@@ -120,6 +121,7 @@ class BeatsFirst(Method):
         return timing.Matched(np.concatenate([p.terms for p in parts]), np.concatenate([p.seconds for p in parts]))
 
     def estimate(self, train: Windows, validation: Windows) -> None:
+        self.tracker.estimate(train, validation)
         seen, held = list(self._tracks(train)), list(self._tracks(validation))
         expected = common_delay((track.times[inside], beats) for _, track, inside, beats in seen)
         people, terms, hits = defaultdict(list), [], []

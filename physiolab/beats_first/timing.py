@@ -29,16 +29,17 @@ def _intervals(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 # %% ../../nbs/beats_first/05_timing.ipynb #9714a281
 def delay_terms(track: Track) -> np.ndarray:
-    """(pulse, `TERMS`) regressors of the delay, scaled to about seconds. Shape counts only on clear pulses."""
+    """(pulse, `TERMS`) regressors of the delay, scaled to about seconds. Shape counts only where it is steady."""
     if not len(track.times):
         return np.zeros((0, TERMS))
     before, usual = _intervals(track.times)
-    clear = special.expit(2 * (track.logits - 1))[:, None]
-    landmarks = (track.landmarks - [-0.045, 0, 0.045]).clip(-0.04, 0.04)
-    slow = [np.ones(len(usual)), 0.1 * (usual - 0.7), 0.1 * (before - usual).clip(-0.2, 0.2), landmarks * clear]
     shapes = track.shapes - track.shapes.mean(1, keepdims=True)
     shapes /= ndimage.median_filter(shapes.std(1), 15, mode="mirror")[:, None] + 1e-30
     shapes -= np.column_stack([ndimage.median_filter(column, 15, mode="mirror") for column in shapes.T])
+    unsteady = ndimage.median_filter(shapes.std(1), 15, mode="mirror")
+    clear = (special.expit(2 * (track.logits - 1)) / (1 + (unsteady / 0.2) ** 4))[:, None]
+    landmarks = (track.landmarks - [-0.045, 0, 0.045]).clip(-0.04, 0.04)
+    slow = [np.ones(len(usual)), 0.1 * (usual - 0.7), 0.1 * (before - usual).clip(-0.2, 0.2), landmarks * clear]
     nearby = np.column_stack([np.roll(before - usual, k) for k in range(-3, 3)])
     return np.column_stack([*slow, 0.03 * shapes.clip(-1, 1) * clear, nearby * np.exp(-((nearby / 0.08) ** 2))])
 

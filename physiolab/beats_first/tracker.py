@@ -16,7 +16,7 @@ from scipy import ndimage, signal
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
-from .augment import Labelled, augmented
+from .augment import Labelled, augmented, coloured_noise
 from .decode import decode
 from .front_end import FEATURES, FRAME, RATE, tracker_input, uprightness
 from ..data.windows import Preprocessing, Windows
@@ -90,6 +90,10 @@ def _describe(ppg: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return landmarks, np.interp((times[:, None] + AROUND_S) * rate, np.arange(len(fine)), fine)
 
 # %% ../../nbs/beats_first/04_tracker.ipynb #b8effaf9
+def _presence(logits: np.ndarray) -> np.ndarray:
+    return ndimage.uniform_filter1d(logits[1], round(2 * RATE))
+
+# %% ../../nbs/beats_first/04_tracker.ipynb #31b7a780
 class Tracker(Method):
     """Finds pulses. `pool` augmented examples are made before training, each `crop` + 128 samples long."""
 
@@ -99,6 +103,8 @@ class Tracker(Method):
         super().__init__(spec, crop=crop)
         self.pool, self.stiffness = pool, stiffness
         self.network = EncoderDecoder(FEATURES, 2, time_width=0, **network)
+        self.noise_level: Tensor
+        self.register_buffer("noise_level", torch.tensor(0.0))
 
     def examples(self, windows: Windows) -> Batch:
         records = labelled_records(windows)
@@ -125,16 +131,27 @@ class Tracker(Method):
     def _logits(self, stream: np.ndarray) -> np.ndarray:
         return self.network(torch.from_numpy(tracker_input(stream)).to(self.device)[None])[0].cpu().numpy()
 
+    def estimate(self, train: Windows, validation: Windows) -> None:
+        """Find the presence that noise almost never reaches, but ask no more than four fifths of real signal does."""
+        rng, noisy = np.random.default_rng(0), np.zeros((40, 5, 4 * FRAME))
+        for stream in noisy:
+            stream[:2] = coloured_noise(rng, 1, stream.shape[1])
+        real = [
+            signed(s[:, ::EVERY][:, :PIECE], self.polarity(s[:, ::EVERY])) for s in list(train.streams.values())[:40]
+        ]
+        on_noise, on_real = (np.concatenate([_presence(self._logits(s)) for s in side]) for side in (noisy, real))
+        self.noise_level.fill_(float(min(max(np.quantile(on_noise, 0.999), 2), np.quantile(on_real, 0.2))))
+
     def polarity(self, stream: np.ndarray) -> float:
         """Positive if the pulses point up. Where their shape leaves a doubt, the network sees a sample both ways up."""
         length = stream.shape[1]
         starts = np.linspace(0, max(0, length - 8 * FRAME), min(12, 1 + length // (8 * FRAME))).astype(int)
         sample = np.concatenate([stream[:, k : k + 8 * FRAME] for k in starts], 1)
-        shape = uprightness(sample[0])
+        shape = uprightness(sample[0], sample[2:])
         if abs(shape) > 0.5:
             return shape
         up, down = (ndimage.maximum_filter1d(self._logits(signed(sample, sign))[0], 31).clip(-4) for sign in (1, -1))
-        return 2 * shape + float(np.mean(up - down))
+        return 4 * shape + float(np.mean(up - down))
 
     def track(self, stream: np.ndarray) -> Track:
         """Track a whole (5, time) stream at the tracker's rate, in bounded working memory."""
@@ -144,9 +161,15 @@ class Tracker(Method):
         for start, first, last in pieces:
             own = self._logits(signed(stream[:, first:last], sign))
             logits[:, start : start + PIECE] = own[:, start - first :][:, :PIECE]
-        usable = np.isfinite(stream[0]) & (ndimage.uniform_filter1d(logits[1].clip(-6, 6), round(2 * RATE)) > 1)
+        presence, bar = _presence(logits), float(self.noise_level)
+        usable = np.isfinite(stream[0]) & (presence > bar - 3.5)
         for first, last in spans(usable):
-            usable[first:last] = last - first >= 3 * RATE  # noise can look like a pulse for a beat or two
+            # A doubtful stretch is kept only between stretches that score higher than noise ever does.
+            sure = first + np.flatnonzero(presence[first:last] > bar)
+            usable[first:last] = False
+            if len(sure) >= min(4 * RATE, 0.6 * length):
+                usable[sure[0] * (sure[0] > RATE) : sure[-1] + 1 if sure[-1] < length - RATE else length] = True
+        usable &= np.isfinite(stream[0])
         times, heights = decode(np.where(usable, logits[0], -20), self.stiffness)
         groups = np.split(times, np.searchsorted(times, [start / RATE for start, _, _ in pieces[1:]]))
         described = [

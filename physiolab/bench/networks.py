@@ -12,10 +12,10 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from .timing import Cost, Row, measure
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .timing import Cost, Row, measure
 from ..data.catalogue import simulated_windows
 from ..errors import require
 from ..experiments.presets import recipes

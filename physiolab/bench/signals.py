@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from .timing import Row, measure
 from scipy import signal, stats
 
+from .timing import Row, measure
 from ..data.catalogue import simulated_windows
 from ..data.recording import ACC, Recording
 from ..data.simulate import simulate

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+
 from .gpu import gpu
 from .networks import networks
 from .signals import signals
 from .whole import folds, recordings, runtimes
-
 from ..errors import choose, require
 from ..experiments.scores import write_scores
 from ..storage import check_free

@@ -42,7 +42,7 @@ class Row:
     peer: str = ""
     theirs: Cost = Cost(math.nan)
 
-    def record(self) -> dict[str, float | str]:
+    def record(self) -> dict[str, object]:
         """The row as a line of the table."""
         names = {"work": self.work, "per": self.unit, "ours_s": self.ours.seconds, "ours_mb": self.ours.peak_mb}
         ratio = self.theirs.seconds / self.ours.seconds

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
 from .networks import paper_sampling
 from .signals import wrist_file
 from .timing import Cost, Row, command, measure
-
 from ..data.simulate import simulate
 from ..errors import require
 from ..files.read import read
@@ -44,8 +44,8 @@ def recordings(folder: Path, large: bool) -> Iterator[Row]:
     person = simulate(seed=2001, seconds=60)
     np.savez(folder / "paired.npz", fs=250, ppg=person["ppg_wrist"].values, ecg=person["ecg"].values)
     yield Row("calibrate in Python", "minute of pairs", measure(partial(load_model().calibrate, person)))
-    arguments = ("calibrate", folder / "paired.npz", "--out", folder / "me.safetensors", "--overwrite")
-    yield Row("physiolab calibrate", "minute of pairs", measure(partial(command, *arguments), children=True))
+    whole = partial(command, "calibrate", folder / "paired.npz", "--out", folder / "me.safetensors", "--overwrite")
+    yield Row("physiolab calibrate", "minute of pairs", measure(whole, children=True))
 
 # %% ../../nbs/bench/04_whole.ipynb #4cbb799e
 def runtimes(folder: Path, large: bool) -> Iterator[Row]:

@@ -10,9 +10,9 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from .options import Channels, File, Json, ModelName, Out, Overwrite, Rate, pairs
 from typer import Argument, Option
 
+from .options import Channels, File, Json, ModelName, Out, Overwrite, Rate, pairs
 from ..errors import InputError, choose
 from ..storage import atomic, check_free
 
@@ -60,10 +60,10 @@ def translate(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a recording into another signal, with confidence, beats and a plot. Not for diagnosis."""
-    from physiolab.own.folders import translate_folder
     from tqdm import tqdm
 
     from physiolab.files.read import read, recordings_in
+    from physiolab.own.folders import translate_folder
     from physiolab.own.model import load_model
     from physiolab.own.result import check_output, companions
 
@@ -149,8 +149,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model's networks as ONNX."""
-    from physiolab.own.onnx import export_onnx
-
     from physiolab.own.model import load_model
+    from physiolab.own.onnx import export_onnx
 
     print(f"Wrote {out}; it matches torch to {export_onnx(load_model(model), out, overwrite):.1g}.")

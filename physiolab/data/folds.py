@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_SEEDS', 'Fold', 'hold_out', 'make_folds', 'check_disjoint', 'support_and_query']
 
-# %% ../../nbs/data/04_folds.ipynb #8234b66f
+# %% ../../nbs/data/04_folds.ipynb #ef2877e1
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ import numpy as np
 from .windows import Inputs, Windows
 from ..errors import InputError
 
-# %% ../../nbs/data/04_folds.ipynb #547136c4
+# %% ../../nbs/data/04_folds.ipynb #362ce51c
 PAPER_SEEDS = (6, 10, 11, 13)
 
-# %% ../../nbs/data/04_folds.ipynb #61a24dc8
+# %% ../../nbs/data/04_folds.ipynb #6f03e9d2
 @dataclass(frozen=True)
 class Fold:
     """Who trains the model, who chooses its checkpoint, and who scores it."""
@@ -48,7 +48,7 @@ class Fold:
             held, train = map(np.sort, np.split(pool, [max(1, len(pool) // 10)]))
         return windows.select(train), windows.select(held), windows.select(test)
 
-# %% ../../nbs/data/04_folds.ipynb #68a59c6b
+# %% ../../nbs/data/04_folds.ipynb #e54ce844
 def hold_out(subjects: Iterable[str], test: Iterable[str] = (), seed: int = 0) -> Fold:
     """The fold that tests on `test`; a seeded 15% of the others, and at least one, validate."""
     test = tuple(test)
@@ -56,7 +56,7 @@ def hold_out(subjects: Iterable[str], test: Iterable[str] = (), seed: int = 0) -
     count = max(1, round(0.15 * len(rest)))
     return Fold(tuple(sorted(rest[count:])), tuple(sorted(rest[:count])), test)
 
-# %% ../../nbs/data/04_folds.ipynb #0f35b185
+# %% ../../nbs/data/04_folds.ipynb #bec2d5be
 def make_folds(subjects: Iterable[str], split: str) -> list[Fold]:
     """Folds for `loso` (leave one subject out), `K-fold`, `paper` (50/25/25, four seeds) or `all` (no test set)."""
     names = sorted(set(map(str, subjects)))
@@ -71,7 +71,7 @@ def make_folds(subjects: Iterable[str], split: str) -> list[Fold]:
     count = len(names) if split == "loso" else min(int(split.split("-")[0]), len(names))
     return [hold_out(names, names[k::count], seed=k) for k in range(count)]
 
-# %% ../../nbs/data/04_folds.ipynb #8a9ea2c8
+# %% ../../nbs/data/04_folds.ipynb #acf89b5b
 def check_disjoint(support: Inputs, query: Inputs) -> None:
     """Refuse a query window that shares a sample with a support window."""
     for record in set(support.record):
@@ -79,7 +79,7 @@ def check_disjoint(support: Inputs, query: Inputs) -> None:
         if (np.abs(gaps) < support.spec.span).any():
             raise InputError(f"Support and query windows of {record} share samples, which would leak.")
 
-# %% ../../nbs/data/04_folds.ipynb #b99848a4
+# %% ../../nbs/data/04_folds.ipynb #9a52e6d1
 def _amounts(windows: Inputs, rows: np.ndarray) -> np.ndarray:
     """How much the first 1, 2, ... of these windows hold: beats, or for sliding windows the seconds they cover."""
     if not windows.spec.stride:
@@ -88,7 +88,7 @@ def _amounts(windows: Inputs, rows: np.ndarray) -> np.ndarray:
     fresh[windows.record[rows[1:]] != windows.record[rows[:-1]]] = windows.spec.span
     return np.cumsum([windows.spec.span, *fresh]) / windows.spec.rate
 
-# %% ../../nbs/data/04_folds.ipynb #8600fc7b
+# %% ../../nbs/data/04_folds.ipynb #968496c5
 def support_and_query(windows: Windows, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Index pairs, one per calibration: the earliest `size` beats or seconds, and later windows clear of them."""
     pairs = []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['troika', 'bidmc', 'capnobase', 'senssmarttech', 'challenge2015', 'vhd']
 
-# %% ../../nbs/data/05_public.ipynb #88aae68a
+# %% ../../nbs/data/05_public.ipynb #afd9735a
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,17 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from ..files.clinical import read_wfdb
 from scipy.io import loadmat
 
 from .recording import ACC, Channel, Recording
+from ..files.clinical import read_wfdb
 
-# %% ../../nbs/data/05_public.ipynb #e9823e53
+# %% ../../nbs/data/05_public.ipynb #46e01b1c
 def _person(record: str, groups: tuple[str, ...]) -> str:
     """The group, written as records joined by +, that holds this record; otherwise the record itself."""
     return next((group for group in groups if record in group.split("+")), record)
 
-# %% ../../nbs/data/05_public.ipynb #2971b607
+# %% ../../nbs/data/05_public.ipynb #5f1fd860
 def troika(folder: Path) -> Iterator[Recording]:
     """Wrist PPG and acceleration while running. Groups follow the likeness of the ECG beat shapes."""
     for path in sorted(folder.rglob("DATA_??_TYPE??.mat")):
@@ -32,14 +32,14 @@ def troika(folder: Path) -> Iterator[Recording]:
         channels = {kind: Channel(row, 125, kind=kind) for kind, row in zip(kinds, rows, strict=True)}
         yield Recording(channels, path.stem, _person(number, ("01+02+03", "04+05", "06+07", "10+11")))
 
-# %% ../../nbs/data/05_public.ipynb #fcb5bea9
+# %% ../../nbs/data/05_public.ipynb #1c42954b
 def bidmc(folder: Path) -> Iterator[Recording]:
     """Finger PPG in intensive care. The patient is named in each header's comment."""
     for path in sorted(folder.rglob("bidmc??.hea")):
         patient = re.search(r"matched/(s\d+)", path.read_text())
         yield replace(read_wfdb(path), subject=patient[1] if patient else path.stem)
 
-# %% ../../nbs/data/05_public.ipynb #c70ae997
+# %% ../../nbs/data/05_public.ipynb #733429a9
 def capnobase(folder: Path) -> Iterator[Recording]:
     """Finger PPG under anaesthesia. `events["beats"]` holds the publisher's rated R peaks, where a case has them."""
     for path in sorted(folder.rglob("*_8min_signal.csv*")):
@@ -49,7 +49,7 @@ def capnobase(folder: Path) -> Iterator[Recording]:
         channels = {"ppg": Channel(table["pleth_y"].to_numpy(), 300), "ecg": Channel(table["ecg_y"].to_numpy(), 300)}
         yield Recording(channels, case, case, events={"beats": (np.array(rated, float) - 1) / 300} if rated else {})
 
-# %% ../../nbs/data/05_public.ipynb #b8f51a9b
+# %% ../../nbs/data/05_public.ipynb #66ad9d98
 def _timed_columns(path: Path) -> dict[str, Channel]:
     """Columns interpolated on the file's own `t`, in ms. Rows whose time runs backwards are left out."""
     table = pd.read_csv(path)
@@ -60,7 +60,7 @@ def _timed_columns(path: Path) -> dict[str, Channel]:
     fs = (len(t) - 1) / (t[-1] - t[0])
     return {str(name): Channel(np.interp(grid, t, column), fs, t[0]) for name, column in table.items()}
 
-# %% ../../nbs/data/05_public.ipynb #40a2b657
+# %% ../../nbs/data/05_public.ipynb #ec0a4fb2
 def senssmarttech(folder: Path) -> Iterator[Recording]:
     """Carotid and brachial PPG with ECG, in 30 s records. The PPG runs at 101.15 Hz, not the nominal 100."""
     for path in sorted(folder.rglob("*_ppg.csv*")):
@@ -68,7 +68,7 @@ def senssmarttech(folder: Path) -> Iterator[Recording]:
         channels = _timed_columns(path) | _timed_columns(path.with_name(path.name.replace("_ppg", "_ecg")))
         yield Recording(channels, name, f"{int(name.split('_')[0]):02d}")
 
-# %% ../../nbs/data/05_public.ipynb #bfa54a42
+# %% ../../nbs/data/05_public.ipynb #641ef6ce
 def challenge2015(folder: Path) -> Iterator[Recording]:
     """PPG and arterial pressure before the alarm (the first 270 s). Groups are likely repeats of one patient."""
     groups = ("a310s+a311l+v312s", "b515l+b516s+b517l", "v253l+v254s+v255l", "v373l+v374s")
@@ -77,7 +77,7 @@ def challenge2015(folder: Path) -> Iterator[Recording]:
         if {"PLETH", "ABP", "II"} <= set(recording.channels):
             yield replace(recording.between(0, 270), subject=_person(path.stem, groups))
 
-# %% ../../nbs/data/05_public.ipynb #a76cd0f5
+# %% ../../nbs/data/05_public.ipynb #595fcc8a
 def vhd(folder: Path) -> Iterator[Recording]:
     """The first 300 s of chest gyroscope and acceleration in valve disease: two sensors at one site."""
     for path in sorted(folder.rglob("??-??-Vectors.mat")):

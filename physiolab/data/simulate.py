@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FS', 'simulate']
 
-# %% ../../nbs/data/02_simulate.ipynb #daeaba5d
+# %% ../../nbs/data/02_simulate.ipynb #02756c16
 from collections.abc import Callable
 
 import numpy as np
@@ -13,15 +13,15 @@ from scipy import ndimage
 
 from .recording import ACC, Channel, Recording
 
-# %% ../../nbs/data/02_simulate.ipynb #cb1eb30a
+# %% ../../nbs/data/02_simulate.ipynb #9f397213
 FS = 250.0
 
-# %% ../../nbs/data/02_simulate.ipynb #41a81eba
+# %% ../../nbs/data/02_simulate.ipynb #4bb031c7
 def _wander(rng: np.random.Generator, t: np.ndarray, scale_s: float) -> np.ndarray:
     """A smooth random curve of about unit variance that changes over `scale_s` seconds."""
     return ndimage.map_coordinates(rng.normal(size=int(t[-1] / scale_s) + 3), [t / scale_s], mode="nearest")
 
-# %% ../../nbs/data/02_simulate.ipynb #70e49626
+# %% ../../nbs/data/02_simulate.ipynb #2913f07c
 def _rhythm(
     rng: np.random.Generator, t: np.ndarray, bpm: np.ndarray, ectopic_rate: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -34,18 +34,18 @@ def _rhythm(
     ectopic[1:] &= ~ectopic[:-1]
     return beats - ectopic * rng.uniform(0.22, 0.35, len(beats)) * np.diff(beats, prepend=0), ectopic
 
-# %% ../../nbs/data/02_simulate.ipynb #c9ccab74
+# %% ../../nbs/data/02_simulate.ipynb #9353d238
 def _stamp(length: int, beats: np.ndarray, wave: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Sum of one wave per beat; `wave` maps (beats, time) seconds from each beat to values."""
     index = (beats * FS).astype(int)[:, None] + np.arange(-int(0.35 * FS), int(1.2 * FS))
     inside = (index >= 0) & (index < length)
     return np.bincount(index[inside], wave(index / FS - beats[:, None])[inside], length)
 
-# %% ../../nbs/data/02_simulate.ipynb #2d7fbf6c
+# %% ../../nbs/data/02_simulate.ipynb #3d31ce66
 def _bump(tau: np.ndarray, centre: np.ndarray | float, width: np.ndarray | float) -> np.ndarray:
     return np.exp(-0.5 * ((tau - centre) / width) ** 2)
 
-# %% ../../nbs/data/02_simulate.ipynb #c1356cc4
+# %% ../../nbs/data/02_simulate.ipynb #295885c3
 def _ecg(rng: np.random.Generator, length: int, beats: np.ndarray, rr: np.ndarray, odd: np.ndarray) -> np.ndarray:
     p, q, s, t_wave, qt, w = rng.uniform([0.05, 0.03, 0.1, 0.1, 0.24, 0.008], [0.2, 0.2, 0.6, 0.45, 0.31, 0.013])
 
@@ -57,7 +57,7 @@ def _ecg(rng: np.random.Generator, length: int, beats: np.ndarray, rr: np.ndarra
 
     return _stamp(length, beats, wave)
 
-# %% ../../nbs/data/02_simulate.ipynb #aa396888
+# %% ../../nbs/data/02_simulate.ipynb #1f7a9977
 def _pulse(
     length: int, arrivals: np.ndarray, rr: np.ndarray, volume: np.ndarray, rise_s: float, echo: float
 ) -> np.ndarray:
@@ -69,7 +69,7 @@ def _pulse(
 
     return _stamp(length, arrivals, wave)
 
-# %% ../../nbs/data/02_simulate.ipynb #0e42a539
+# %% ../../nbs/data/02_simulate.ipynb #b4c3231f
 def _scg(length: int, openings: np.ndarray, rr: np.ndarray, volume: np.ndarray, hz: float, phase: float) -> np.ndarray:
     """Two ringing bursts per beat: the aortic valve opening, then closing."""
 
@@ -80,7 +80,7 @@ def _scg(length: int, openings: np.ndarray, rr: np.ndarray, volume: np.ndarray, 
 
     return _stamp(length, openings, wave)
 
-# %% ../../nbs/data/02_simulate.ipynb #ec51e1d0
+# %% ../../nbs/data/02_simulate.ipynb #60e19431
 def simulate(seed: int = 0, seconds: float = 240, ectopic_rate: float = 0.02, motion: float = 1.0) -> Recording:
     """One simulated person at 250 Hz; `events["beats"]` holds the true R times.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LARGEST_SUBJECT_BYTES', 'ArrayUnpickler', 'pickled_subjects', 'dalia', 'wesad']
 
-# %% ../../nbs/data/06_wearable.ipynb #e4a7eaaf
+# %% ../../nbs/data/06_wearable.ipynb #ef39eec6
 import pickle
 import re
 import zipfile
@@ -18,10 +18,10 @@ import numpy as np
 from .recording import ACC, Channel, Recording
 from ..errors import InputError
 
-# %% ../../nbs/data/06_wearable.ipynb #56088342
+# %% ../../nbs/data/06_wearable.ipynb #169f109a
 LARGEST_SUBJECT_BYTES = 3 * 2**30
 
-# %% ../../nbs/data/06_wearable.ipynb #57b1d8dd
+# %% ../../nbs/data/06_wearable.ipynb #9404a6ab
 class ArrayUnpickler(pickle.Unpickler):
     """Loads plain containers and NumPy arrays, and refuses everything else."""
 
@@ -32,7 +32,7 @@ class ArrayUnpickler(pickle.Unpickler):
             return super().find_class(module, name)
         raise InputError(f"The pickle asks for {module}.{name}, which is not an array. Download the dataset again.")
 
-# %% ../../nbs/data/06_wearable.ipynb #7250b211
+# %% ../../nbs/data/06_wearable.ipynb #476d9fdd
 def _subject(file: IO[bytes], name: str, counts_per_g: float) -> Recording:
     try:
         signal = ArrayUnpickler(file, encoding="latin1").load()["signal"]
@@ -46,7 +46,7 @@ def _subject(file: IO[bytes], name: str, counts_per_g: float) -> Recording:
     }
     return Recording(channels, name, name)
 
-# %% ../../nbs/data/06_wearable.ipynb #cccdbb01
+# %% ../../nbs/data/06_wearable.ipynb #32c48e29
 def _archived(archive: Path | IO[bytes], counts_per_g: float, nested: bool = True) -> Iterator[Recording]:
     with zipfile.ZipFile(archive) as opened:
         for member in sorted(opened.infolist(), key=lambda member: member.header_offset):
@@ -62,7 +62,7 @@ def _archived(archive: Path | IO[bytes], counts_per_g: float, nested: bool = Tru
                 with opened.open(member) as file:
                     yield from _archived(file, counts_per_g, nested=False)
 
-# %% ../../nbs/data/06_wearable.ipynb #ccbc0350
+# %% ../../nbs/data/06_wearable.ipynb #4adcaabf
 def pickled_subjects(folder: Path, counts_per_g: float) -> Iterator[Recording]:
     """Subjects from the downloaded zip in `folder` or, without one, from its unpacked `S*.pkl` files."""
     if archives := sorted(folder.glob("*.zip")):
@@ -75,12 +75,12 @@ def pickled_subjects(folder: Path, counts_per_g: float) -> Iterator[Recording]:
         with path.open("rb") as file:
             yield _subject(file, path.stem, counts_per_g)
 
-# %% ../../nbs/data/06_wearable.ipynb #3973d4d6
+# %% ../../nbs/data/06_wearable.ipynb #c9b25119
 def dalia(folder: Path) -> Iterator[Recording]:
     """PPG-DaLiA stores acceleration in g."""
     return pickled_subjects(folder, 1)
 
-# %% ../../nbs/data/06_wearable.ipynb #76664a34
+# %% ../../nbs/data/06_wearable.ipynb #bee4a059
 def wesad(folder: Path) -> Iterator[Recording]:
     """WESAD stores acceleration in 1/64 g."""
     return pickled_subjects(folder, 64)

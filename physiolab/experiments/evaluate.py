@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt', 'parse_probe', 'Prediction', 'predictions', 'evaluate', 'per_subject']
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #291dc883
+# %% ../../nbs/experiments/06_evaluate.ipynb #5faf3dff
 import copy
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from ..methods.flow_matching import FlowMatching
 from ..methods.method import Method
 from ..signals.beats import heart_rate, pulse_peaks, r_peaks
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #95116c20
+# %% ../../nbs/experiments/06_evaluate.ipynb #c4e4217f
 def adapt(method: Method, support: Windows, training: Training, seed: int = 0) -> Method:
     """A copy fitted to one person: in closed form where the method has one, otherwise by `fit`."""
     adapted = method.calibrated(support)
@@ -35,7 +35,7 @@ def adapt(method: Method, support: Windows, training: Training, seed: int = 0) -
         fit(adapted, support, None, training, seed, progress=False)
     return adapted
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #4bd2b1db
+# %% ../../nbs/experiments/06_evaluate.ipynb #a7e75006
 def parse_probe(probe: str) -> tuple[str, int]:
     """A probe's name and number."""
     if not re.fullmatch(r"no-ecg|(steps|support)=[1-9]\d*", probe):
@@ -43,11 +43,11 @@ def parse_probe(probe: str) -> tuple[str, int]:
     name, _, number = probe.partition("=")
     return name, int(number or 0)
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #a3a80dbb
+# %% ../../nbs/experiments/06_evaluate.ipynb #f32be961
 def _without_ecg(windows: Windows) -> Windows:
     return replace(windows, x=windows.x * np.array([1, 0], np.float32)[:, None])
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #4370e679
+# %% ../../nbs/experiments/06_evaluate.ipynb #c1de5094
 def _with_steps(method: Method, steps: int) -> Method:
     if not isinstance(method, FlowMatching | Diffusion):
         raise InputError("The steps=N probe needs a method with a solver.")
@@ -55,11 +55,11 @@ def _with_steps(method: Method, steps: int) -> Method:
     method.steps = steps
     return method
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #980037f1
+# %% ../../nbs/experiments/06_evaluate.ipynb #3725587e
 def _predict(method: Method, windows: Windows, seed: int) -> np.ndarray:
     return method.predict(windows if method.uses_target else windows.inputs, seed)
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #7dacc5a8
+# %% ../../nbs/experiments/06_evaluate.ipynb #167720c2
 def _wrong_window(test: Windows) -> np.ndarray:
     """For each window, the index of the one half-way round the same person's windows."""
     order = np.arange(len(test))
@@ -68,7 +68,7 @@ def _wrong_window(test: Windows) -> np.ndarray:
         order[test.subject == subject] = np.roll(rows, len(rows) // 2)
     return order
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #3e2c7ef2
+# %% ../../nbs/experiments/06_evaluate.ipynb #797fa7e4
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """Predicted `values` for the test windows at `rows`; `refused` marks those whose calibration was turned down."""
@@ -79,7 +79,7 @@ class Prediction:
     values: np.ndarray
     refused: bool = False
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #f6d61bd7
+# %% ../../nbs/experiments/06_evaluate.ipynb #a70a9315
 def predictions(
     method: Method, test: Windows, support: int, adaptation: Training, probes: Sequence[str] = (), seed: int = 0
 ) -> Iterator[Prediction]:
@@ -114,7 +114,7 @@ def predictions(
             yield Prediction("calibrated", "", query, _predict(own, test.select(query), seed))
             yield from probed("calibrated", own, query, given)
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #172d06c7
+# %% ../../nbs/experiments/06_evaluate.ipynb #e631f0b6
 def _rate_scores(ppg: np.ndarray, target: np.ndarray, fs: float) -> dict[str, np.ndarray]:
     """Heart rate straight from the PPG has no waveform to score."""
     rates = np.array(
@@ -122,7 +122,7 @@ def _rate_scores(ppg: np.ndarray, target: np.ndarray, fs: float) -> dict[str, np
     )
     return {"hr_error": np.abs(rates[:, 0] - rates[:, 1]), "failed": rates[:, 0] == 0}
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #f163625d
+# %% ../../nbs/experiments/06_evaluate.ipynb #f8e20960
 def evaluate(method: Method, test: Windows, predicted: Sequence[Prediction]) -> pd.DataFrame:
     """One row per predicted window, with every metric that applies."""
     ecg, rate, tables = test.spec.task == "ecg", test.spec.rate, []
@@ -139,7 +139,7 @@ def evaluate(method: Method, test: Windows, predicted: Sequence[Prediction]) -> 
             tables.append(pd.DataFrame(what | where | {"motion": test.motion[rows]} | scores))
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/experiments/06_evaluate.ipynb #f57213ba
+# %% ../../nbs/experiments/06_evaluate.ipynb #1f151e2f
 def per_subject(windows: pd.DataFrame, motion: np.ndarray) -> pd.DataFrame:
     """Means per person; `failed` and `refused` are counts of windows.
 

@@ -105,7 +105,9 @@ class Experiment:
         split = self.split or self.data.split(task)
         done = replace(self, task=task, method=method, split=split, support=support, probes=tuple(self.probes))
         done = replace(done, dataset=str(self.data.path)) if isinstance(self.data, Manifest) else done
-        done.recipe()
+        if done.recipe().settings and self.options:
+            with torch.device("meta"):  # a bad value is refused now, not in every fold
+                done.recipe().build(TASKS[task])
         return done
 
     def _has_a_minute(self, task: str) -> bool:

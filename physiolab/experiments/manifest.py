@@ -7,6 +7,7 @@ __all__ = ['COLUMNS', 'read_rows', 'default_task', 'Manifest', 'find_dataset']
 
 # %% ../../nbs/experiments/17_manifest.ipynb #e2073f1d
 import csv
+import difflib
 import hashlib
 import re
 from collections.abc import Iterator
@@ -39,12 +40,14 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     cells = csv.reader(lines[start:], delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True)
     header = [re.sub(r"[ -]", "_", name.strip(" #").lower()) for name in next(cells)]
     for name in filter(None, header):
-        choose(f"column in {path.name}:", name, dict.fromkeys(COLUMNS))
-        if header.count(name) > 1:
+        if name not in COLUMNS:  # the user's own columns are welcome, but a misspelt one of ours would pass unseen
+            if meant := difflib.get_close_matches(name, COLUMNS, 1, 0.7):
+                raise InputError(f"{path} has a column {name!r}. Rename it: to `{meant[0]}`, if that is what it means.")
+        elif header.count(name) > 1:
             raise InputError(f"{path} has two `{name}` columns. Remove one.")
     rows = []
     for number, values in enumerate(cells, start + 2):
-        row = dict.fromkeys(COLUMNS, "") | dict(zip(header, map(str.strip, values), strict=False))
+        row = dict.fromkeys(COLUMNS, "") | {k: v.strip() for k, v in zip(header, values, strict=False) if k in COLUMNS}
         if any(row.values()):
             row["where"] = f"{path.name}, row {number}"
             if not row["subject"] or not row["file"] or any(map(str.strip, values[len(header) :])):
@@ -69,7 +72,9 @@ def default_task(source: str, target: str) -> str:
 
 # %% ../../nbs/experiments/17_manifest.ipynb #10ea2579
 def _rate(text: str) -> float | None:
-    if text and not re.fullmatch(r"\d+([.,]\d*)?", text):
+    if re.fullmatch(r"\d[.,]\d{3}", text):
+        raise InputError(f"The rate {text!r} may have a thousands separator. Write it without one.")
+    if text and not re.fullmatch(r"\d+([.,]\d*)?([eE][-+]?\d+)?", text):
         raise InputError(f"The rate {text!r} is not a plain number of Hz.")
     return float(text.replace(",", ".")) if text else None
 

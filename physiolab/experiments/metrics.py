@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REGIONS', 'pearson', 'f1', 'region_r', 'shifted_r', 'ht_distance', 'dtw_distance', 'beat_scores', 'window_scores']
 
-# %% ../../nbs/experiments/03_metrics.ipynb #ae3e0bc1
+# %% ../../nbs/experiments/03_metrics.ipynb #0681de21
 import numpy as np
 import torch
 from scipy import fft
@@ -14,20 +14,20 @@ from ..signals.analytic import hilbert, wrap
 from ..signals.beats import heart_rate, match, r_peaks
 from ..signals.filters import zscore
 
-# %% ../../nbs/experiments/03_metrics.ipynb #cd8e643d
+# %% ../../nbs/experiments/03_metrics.ipynb #1c051283
 REGIONS = {"r_p": (-0.2, -0.06), "r_qrs": (-0.06, 0.06), "r_t": (0.06, 0.4)}
 
-# %% ../../nbs/experiments/03_metrics.ipynb #ff43093e
+# %% ../../nbs/experiments/03_metrics.ipynb #8e0ab205
 def pearson(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Correlation along the last axis; 0 where either side is constant."""
     return (zscore(a) * zscore(b)).mean(-1)
 
-# %% ../../nbs/experiments/03_metrics.ipynb #07d3e998
+# %% ../../nbs/experiments/03_metrics.ipynb #b578ae50
 def f1(found: np.ndarray, truth: np.ndarray, tolerance: float) -> float:
     """F1 of two lists of beat times, matched one to one within `tolerance` seconds; 0 when either is empty."""
     return 2 * len(match(found, truth, tolerance)) / max(1, len(found) + len(truth))
 
-# %% ../../nbs/experiments/03_metrics.ipynb #53aef627
+# %% ../../nbs/experiments/03_metrics.ipynb #0a656cb8
 def region_r(prediction: np.ndarray, target: np.ndarray, beats: np.ndarray, fs: float, region: str) -> float:
     """Correlation over the samples of one window that lie in a region of any true beat."""
     low, high = REGIONS[region]
@@ -35,7 +35,7 @@ def region_r(prediction: np.ndarray, target: np.ndarray, beats: np.ndarray, fs: 
     inside = ((offsets >= low) & (offsets < high)).any(0)
     return float(pearson(prediction[inside], target[inside])) if inside.any() else 0.0
 
-# %% ../../nbs/experiments/03_metrics.ipynb #397daaac
+# %% ../../nbs/experiments/03_metrics.ipynb #54807e61
 def shifted_r(prediction: np.ndarray, target: np.ndarray, reach: int) -> np.ndarray:
     """Per-window correlation after the one delay, within `reach` samples, that suits all these windows best."""
     length = target.shape[-1]
@@ -45,13 +45,13 @@ def shifted_r(prediction: np.ndarray, target: np.ndarray, reach: int) -> np.ndar
     lag = lags[cross[lags].argmax()]
     return pearson(prediction[:, max(0, -lag) : length - max(0, lag)], target[:, max(0, lag) : length - max(0, -lag)])
 
-# %% ../../nbs/experiments/03_metrics.ipynb #23f0e364
+# %% ../../nbs/experiments/03_metrics.ipynb #f3479b13
 def ht_distance(prediction: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Mean distance on the cylinder between the standard Hilbert transforms of (window, time) arrays."""
     (phase, amplitude), (true_phase, true_amplitude) = hilbert(torch.tensor(prediction)), hilbert(torch.tensor(target))
     return torch.hypot(wrap(phase - true_phase), amplitude - true_amplitude).mean(-1).numpy()
 
-# %% ../../nbs/experiments/03_metrics.ipynb #84e7bf6e
+# %% ../../nbs/experiments/03_metrics.ipynb #58ed07be
 def dtw_distance(prediction: np.ndarray, target: np.ndarray, pool: int = 4) -> np.ndarray:
     """DTW between (window, time) arrays after averaging each `pool` samples."""
     from dtaidistance import dtw
@@ -59,7 +59,7 @@ def dtw_distance(prediction: np.ndarray, target: np.ndarray, pool: int = 4) -> n
     a, b = (x.reshape(len(x), -1, pool).mean(-1, dtype=float) for x in (prediction, target))
     return np.array([dtw.distance_fast(p, q, use_pruning=False) for p, q in zip(a, b, strict=True)])
 
-# %% ../../nbs/experiments/03_metrics.ipynb #5c05c7f9
+# %% ../../nbs/experiments/03_metrics.ipynb #d5b59d42
 def beat_scores(prediction: np.ndarray, target: np.ndarray, fs: float) -> dict[str, float]:
     """The scores of one ECG window that depend on its beats."""
     found, truth = r_peaks(prediction, fs), r_peaks(target, fs)
@@ -71,7 +71,7 @@ def beat_scores(prediction: np.ndarray, target: np.ndarray, fs: float) -> dict[s
         **{region: region_r(prediction, target, truth, fs, region) for region in REGIONS},
     }
 
-# %% ../../nbs/experiments/03_metrics.ipynb #7a3d0274
+# %% ../../nbs/experiments/03_metrics.ipynb #10702f9e
 def window_scores(prediction: np.ndarray, target: np.ndarray, fs: float, ecg: bool) -> dict[str, np.ndarray]:
     """Each metric for the (window, time) predictions of one record. Missing samples score as a flat line."""
     broken = ~np.isfinite(prediction)

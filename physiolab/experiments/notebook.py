@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'injected_names', 'run_notebook_fold', 'show_fold']
 
-# %% ../../nbs/experiments/13_notebook.ipynb #f66cf30d
+# %% ../../nbs/experiments/13_notebook.ipynb #b27844c5
 import ast
 import tempfile
 from collections.abc import Mapping
@@ -13,20 +13,20 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from .plots import fold_figures, trajectory
+from IPython.display import Image, display
 
 from ..errors import choose
 from .checkpoint import load_checkpoint
 from .experiment import Experiment, run_fold
+from .plots import as_png, fold_figures, trajectory
 from ..methods.flow_matching import FlowMatching
 
-# %% ../../nbs/experiments/13_notebook.ipynb #1070fde5
+# %% ../../nbs/experiments/13_notebook.ipynb #dc6cd106
 PARAMETERS = [field.name for field in fields(Experiment)] + ["out", "device", "threads", "progress"]
 
-# %% ../../nbs/experiments/13_notebook.ipynb #49111c75
+# %% ../../nbs/experiments/13_notebook.ipynb #87f4ada9
 def injected_names(cells: list[str]) -> list[str]:
     """The names assigned in the cell that papermill added, among the sources of the executed cells."""
     trees = (ast.parse(cell) for cell in cells if cell.startswith("# Parameters"))
@@ -37,7 +37,7 @@ def injected_names(cells: list[str]) -> list[str]:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
 
-# %% ../../nbs/experiments/13_notebook.ipynb #2ec21687
+# %% ../../nbs/experiments/13_notebook.ipynb #6e4775b0
 def run_notebook_fold(variables: Mapping[str, Any]) -> tuple[Experiment, Path, pd.DataFrame]:
     """Run the fold that the notebook's variables describe. With nothing set, run a short example."""
     injected = injected_names(variables.get("In", []))
@@ -54,11 +54,12 @@ def run_notebook_fold(variables: Mapping[str, Any]) -> tuple[Experiment, Path, p
     torch.set_num_threads(variables["threads"])
     return experiment, folder, run_fold(experiment, folder, variables["device"], variables["progress"])
 
-# %% ../../nbs/experiments/13_notebook.ipynb #68064077
+# %% ../../nbs/experiments/13_notebook.ipynb #87ad87e8
 def show_fold(experiment: Experiment, folder: Path) -> None:
     """Show the fold's figures and, for a flow, one test window's trajectory."""
-    fold_figures(folder)
+    figures = list(fold_figures(folder).values())
     method, windows = load_checkpoint(folder / "model.safetensors").method, experiment.windows()
     if isinstance(method, FlowMatching):
-        trajectory(method, windows.inputs, list(windows.subject).index(experiment.subjects().test[0]))
-    plt.show()
+        figures.append(trajectory(method, windows.inputs, list(windows.subject).index(experiment.subjects().test[0])))
+    for figure in figures:
+        display(Image(as_png(figure)))  # plt.show would draw nothing where MPLBACKEND is set, as on many clusters

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['orthogonalise', 'Muon']
 
-# %% ../../nbs/experiments/01_optimiser.ipynb #81778998
+# %% ../../nbs/experiments/01_optimiser.ipynb #2d06b6cc
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from ..methods.method import has_bfloat16
 from torch import Tensor
 
-# %% ../../nbs/experiments/01_optimiser.ipynb #67507a33
+from ..methods.method import has_bfloat16
+
+# %% ../../nbs/experiments/01_optimiser.ipynb #5021485a
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of (batch, rows, columns) matrices near 1, by five Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
@@ -27,7 +28,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.to(matrices.dtype)
 
-# %% ../../nbs/experiments/01_optimiser.ipynb #f58c522f
+# %% ../../nbs/experiments/01_optimiser.ipynb #6cf64f89
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised, and scaled so that AdamW's learning rates carry over."""
 

@@ -88,12 +88,12 @@ PAPER_ADAPTATION = Training(epochs=50, batch=128, lr=1e-4, optimiser="adamw", ch
 # %% ../../nbs/experiments/04_presets.ipynb #a92d62f1
 COMPACT_RATES = {
     "beatflow": 3e-2,
-    "unet": 1e-2,
-    "unet-large": 1e-2,
+    "unet": 3e-3,
+    "unet-large": 3e-3,
     "attnseq": 3e-2,
-    "attnseq-large": 3e-2,
+    "attnseq-large": 1e-2,
     "ddpm": 1e-2,
-    "cardiogan": 3e-3,
+    "cardiogan": 1e-3,
 }
 
 # %% ../../nbs/experiments/04_presets.ipynb #9ec150ff
@@ -108,7 +108,8 @@ def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
             "attnseq": dict(width=128, layers=4, heads=4, hidden=256),
             "attnseq-large": dict(width=256, layers=8, heads=8, hidden=1024),
         }
-        generator, critic = dict(widths=[64, 128, 256, 512, 512, 512]), dict(widths=[64, 128, 256, 512])
+        generator: dict[str, Any] = dict(widths=[64, 128, 256, 512, 512, 512])
+        critic: dict[str, Any] = dict(widths=[64, 128, 256, 512])
         flows = Training(epochs=80, batch=128, lr=2e-4, optimiser="adamw", beta2=0.999, warmup=0, floor=0, checks=80)
         plain = replace(flows, epochs=30, batch=64, lr=1e-3, checks=30)
         budgets = {name: plain for name in networks} | {"beatflow": flows, "ddpm": flows}

@@ -32,11 +32,11 @@ def troika() -> list[Experiment]:
 
 # %% ../../nbs/experiments/15_published.ipynb #6ff1a4b4
 def finger() -> list[Experiment]:
-    """BeatFlow and the U-Net on the datasets without wrist motion."""
+    """BeatFlow and the U-Net on the datasets without wrist motion, at half the steps."""
     return [
         e
         for name in ("bidmc", "capnobase", "senssmarttech")
-        for e in plan(Experiment(name, task="ecg"), ["beatflow", "unet"])
+        for e in plan(Experiment(name, task="ecg", steps=1500), ["beatflow", "unet"])
     ]
 
 # %% ../../nbs/experiments/15_published.ipynb #3351bb08

@@ -7,7 +7,6 @@ __all__ = ['DETAIL', 'cost', 'overview', 'verdicts', 'report']
 
 # %% ../../nbs/experiments/14_report.ipynb #18634527
 import base64
-import io
 import json
 import time
 from pathlib import Path
@@ -25,7 +24,7 @@ from ..errors import InputError
 from . import statistics
 from .checkpoint import load_checkpoint
 from .experiment import FORMAT
-from .plots import fold_figures, trajectory
+from .plots import as_png, fold_figures, trajectory
 from .presets import controls, recipes
 from .runner import collect
 from .scores import read_scores, write_scores
@@ -85,10 +84,7 @@ def verdicts(tests: pd.DataFrame) -> list[str]:
 
 # %% ../../nbs/experiments/14_report.ipynb #f4e16484
 def _embedded(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    plt.close(figure)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return "data:image/png;base64," + base64.b64encode(as_png(figure)).decode()
 
 # %% ../../nbs/experiments/14_report.ipynb #4a314154
 def _html(table: pd.DataFrame) -> str:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['FOLD_NOTEBOOK', 'plan', 'execute', 'collect', 'run']
 
-# %% ../../nbs/experiments/09_runner.ipynb #fc7f96e9
+# %% ../../nbs/experiments/09_runner.ipynb #282dc9ce
 import json
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -28,10 +30,10 @@ from .presets import controls
 from .scores import read_scores, write_scores
 from .training import pick_device
 
-# %% ../../nbs/experiments/09_runner.ipynb #3af7d6df
+# %% ../../nbs/experiments/09_runner.ipynb #9c8eb000
 FOLD_NOTEBOOK = Path(str(resources.files("physiolab"))) / "templates" / "fold.ipynb"
 
-# %% ../../nbs/experiments/09_runner.ipynb #b4c54d03
+# %% ../../nbs/experiments/09_runner.ipynb #5dcbc679
 def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = ()) -> list[Experiment]:
     """One checked experiment per method and fold, followed by the task's controls. No folds means all."""
     chosen = [replace(base, method=method).resolved() for method in dict.fromkeys(methods or [base.method])]
@@ -42,31 +44,39 @@ def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = (
     names = controls(chosen[0].task)
     chosen = [experiment for experiment in chosen if experiment.method not in names]
     chosen += [replace(plain, method=name).resolved() for name in names]
-    return [replace(experiment, fold=int(fold)) for experiment in chosen for fold in dict.fromkeys(folds or known)]
+    planned = [replace(experiment, fold=int(fold)) for experiment in chosen for fold in dict.fromkeys(folds or known)]
+    for experiment in planned:
+        if experiment.init:
+            experiment.subjects()  # a leak from the starting weights is refused before any fold runs
+    return planned
 
-# %% ../../nbs/experiments/09_runner.ipynb #2feaa085
+# %% ../../nbs/experiments/09_runner.ipynb #93a12f85
+def _papermill(experiment: Experiment, notebook: Path, settings: dict[str, Any]) -> None:
+    import papermill
+    from traitlets.config import Config
+
+    notebook.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as private:
+        # A private socket file, where there are such, keeps the kernel's traffic from the machine's other users.
+        channel = {"transport": "ipc", "ip": f"{private}/k"} if os.name == "posix" else {}
+        papermill.execute_notebook(
+            FOLD_NOTEBOOK,
+            notebook,
+            json.loads(json.dumps(asdict(experiment))) | settings,
+            kernel_name="python3",
+            progress_bar=False,
+            stderr_file=sys.stderr if settings["progress"] else None,
+            config=Config(KernelManager=channel),
+        )
+
+# %% ../../nbs/experiments/09_runner.ipynb #d00ed9e5
 def execute(experiment: Experiment, run: Path, device: str, threads: int, notebook: bool, progress: bool) -> str:
     """Run one fold. Returns why it failed, or an empty string."""
     folder = experiment.folder(run)
     try:
         if notebook and experiment.method not in controls(experiment.task):
-            import papermill
-
-            folder.mkdir(parents=True, exist_ok=True)
-            parameters = json.loads(json.dumps(asdict(experiment))) | {
-                "out": str(run),
-                "device": device,
-                "threads": threads,
-            }
-            papermill.execute_notebook(
-                FOLD_NOTEBOOK,
-                folder / "fold.ipynb",
-                parameters | {"progress": progress},
-                kernel_name="python3",
-                progress_bar=False,
-                log_output=progress,
-                stderr_file=sys.stderr if progress else None,
-            )
+            settings = {"out": str(run), "device": device, "threads": threads, "progress": progress}
+            _papermill(experiment, folder / "fold.ipynb", settings)
         else:
             before = torch.get_num_threads()
             torch.set_num_threads(threads)
@@ -78,12 +88,12 @@ def execute(experiment: Experiment, run: Path, device: str, threads: int, notebo
         return " ".join(str(getattr(error, "evalue", error)).split()) or type(error).__name__
     return ""
 
-# %% ../../nbs/experiments/09_runner.ipynb #28391cab
+# %% ../../nbs/experiments/09_runner.ipynb #57842260
 def _claim_gpu(slots: "multiprocessing.Queue[str]") -> None:
     """Give this worker process one GPU of its own, before torch looks for any."""
     os.environ["CUDA_VISIBLE_DEVICES"] = slots.get()
 
-# %% ../../nbs/experiments/09_runner.ipynb #417f8fb4
+# %% ../../nbs/experiments/09_runner.ipynb #ac5c664f
 @contextmanager
 def _executor(jobs: int, scheduler: str, gpus: int) -> Iterator[Executor]:
     if scheduler:
@@ -105,7 +115,7 @@ def _executor(jobs: int, scheduler: str, gpus: int) -> Iterator[Executor]:
     finally:
         pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/experiments/09_runner.ipynb #761b1124
+# %% ../../nbs/experiments/09_runner.ipynb #857cc9d0
 def _outcomes(
     todo: list[Experiment], run: Path, jobs: int, scheduler: str, device: str, notebooks: bool, progress: bool
 ) -> Iterator[tuple[Experiment, str]]:
@@ -127,7 +137,7 @@ def _outcomes(
         for future in as_completed(futures):
             yield futures[future], repr(future.exception()) if future.exception() else future.result()
 
-# %% ../../nbs/experiments/09_runner.ipynb #084d064e
+# %% ../../nbs/experiments/09_runner.ipynb #8ac04ccc
 def collect(run: str | Path) -> pd.DataFrame:
     """Gather the scores of every finished fold into the run's `scores.csv`."""
     paths = sorted(Path(run).glob("*/*/fold-*/scores.csv"))
@@ -137,7 +147,7 @@ def collect(run: str | Path) -> pd.DataFrame:
     write_scores(scores, Path(run) / "scores.csv")
     return scores
 
-# %% ../../nbs/experiments/09_runner.ipynb #2ff9b9ac
+# %% ../../nbs/experiments/09_runner.ipynb #703bf70d
 def run(
     experiments: Sequence[Experiment],
     out: str | Path,
@@ -170,7 +180,7 @@ def run(
         )
     return collect(out)
 
-# %% ../../nbs/experiments/09_runner.ipynb #31433056
+# %% ../../nbs/experiments/09_runner.ipynb #fd83d2cb
 def _executed(notebook: Path) -> bool:
     """Whether papermill got to the end of this notebook without an error."""
     try:

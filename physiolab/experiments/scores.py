@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['KEYS', 'NAMES', 'write_scores', 'read_scores']
 
-# %% ../../nbs/experiments/08_scores.ipynb #5bcc89a9
+# %% ../../nbs/experiments/08_scores.ipynb #1f64720e
 from pathlib import Path
 
 import pandas as pd
 
 from ..storage import atomic
 
-# %% ../../nbs/experiments/08_scores.ipynb #b9ea37a3
+# %% ../../nbs/experiments/08_scores.ipynb #1f14e102
 KEYS = ["dataset", "task", "protocol", "method", "fold", "subject", "windows"]
 NAMES = ["dataset", "task", "protocol", "method", "subject", "record"]
 
-# %% ../../nbs/experiments/08_scores.ipynb #cd2c0ad5
+# %% ../../nbs/experiments/08_scores.ipynb #6aded14d
 def write_scores(table: pd.DataFrame, path: str | Path) -> None:
     """Write a table with its key columns first, to five significant digits."""
     table = table[[name for name in KEYS if name in table] + [name for name in table if name not in KEYS]]
@@ -24,7 +24,7 @@ def write_scores(table: pd.DataFrame, path: str | Path) -> None:
     with atomic(path) as scratch:
         table.assign(**guarded).to_csv(scratch, index=False, float_format="%.5g")
 
-# %% ../../nbs/experiments/08_scores.ipynb #7020ab35
+# %% ../../nbs/experiments/08_scores.ipynb #b8bc309e
 def read_scores(path: str | Path) -> pd.DataFrame:
     """Read what `write_scores` wrote."""
     table = pd.read_csv(path, dtype=dict.fromkeys(NAMES, str), keep_default_na=False, na_values=[""])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_wfdb', 'read_edf', 'read_acq']
 
-# %% ../../nbs/files/05_clinical.ipynb #a41613e5
+# %% ../../nbs/files/05_clinical.ipynb #5c09f2c5
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +16,12 @@ from ..data.recording import Channel, Recording
 from .clocks import check_length, joined
 from .naming import distinct
 
-# %% ../../nbs/files/05_clinical.ipynb #f3881cd6
+# %% ../../nbs/files/05_clinical.ipynb #c0d29274
 def _named(found: list[tuple[str, Channel]]) -> Recording:
     names = distinct(name.strip(" ,") or f"channel {k + 1}" for k, (name, _) in enumerate(found))
     return Recording({name: channel for name, (_, channel) in zip(names, found, strict=True)})
 
-# %% ../../nbs/files/05_clinical.ipynb #6d0b8b72
+# %% ../../nbs/files/05_clinical.ipynb #c4221d88
 def read_wfdb(path: Path) -> Recording:
     """A WFDB record, single or multi-segment, named by its header file."""
     import wfdb
@@ -36,7 +36,7 @@ def read_wfdb(path: Path) -> Recording:
     ]
     return replace(_named(found), name=path.stem)
 
-# %% ../../nbs/files/05_clinical.ipynb #4bfffcdf
+# %% ../../nbs/files/05_clinical.ipynb #fb001691
 def read_edf(path: Path) -> Recording:
     """EDF, EDF+C or EDF+D."""
     import edfio
@@ -61,7 +61,7 @@ def read_edf(path: Path) -> Recording:
         found.append((signal.label, replace(channel, values=channel.values[:-cut]) if cut > 2 else channel))
     return _named(found)
 
-# %% ../../nbs/files/05_clinical.ipynb #1fa457ff
+# %% ../../nbs/files/05_clinical.ipynb #b60a395f
 def read_acq(path: Path) -> Recording:
     """A Biopac AcqKnowledge file."""
     import bioread

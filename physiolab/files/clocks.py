@@ -22,7 +22,7 @@ def check_length(seconds: float, fs: float) -> None:
     """Refuse what is past the stated limits, before any memory is spent on it."""
     if seconds > LONGEST_DAYS * 86400:
         raise InputError(
-            f"The recording spans {seconds / 86400:.1f} days; the limit is {LONGEST_DAYS}. Check its clock, or split it."
+            f"The recording spans {seconds / 86400:.1f} days; the limit is {LONGEST_DAYS}. Split it, or fix its clock."
         )
     if seconds * fs > MOST_SAMPLES:
         raise InputError(f"A channel would have {seconds * fs:.3g} samples; the limit is {MOST_SAMPLES:.3g}. Split it.")
@@ -55,9 +55,8 @@ def evenly_sampled(
     steps = np.diff(t)
     if (steps < 0).any():
         k = int(np.argmax(steps < 0)) + 1
-        raise InputError(
-            f"Time runs backwards by {-steps[k - 1]:g} s at row {rows[k] if len(rows) else k + 1}. Sort or fix the rows."
-        )
+        row = rows[k] if len(rows) else k + 1
+        raise InputError(f"Time runs backwards by {-steps[k - 1]:g} s at row {row}. Sort or fix the rows.")
     firsts = np.flatnonzero(np.concatenate([[True], steps > 0]))  # the first row of each distinct stamp
     if len(firsts) < 2:
         raise InputError("The time column never advances. Remove it and pass --fs.")

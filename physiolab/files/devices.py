@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YEAR_2000', 'read_e4', 'read_embraceplus', 'polar_files', 'read_polar', 'read_shimmer', 'read_opensignals']
 
-# %% ../../nbs/files/04_devices.ipynb #7e4dfc72
+# %% ../../nbs/files/04_devices.ipynb #e68cf4c0
 import json
 import re
 import zipfile
@@ -24,10 +24,10 @@ from .clocks import joined
 from .naming import distinct
 from .tables import check_archive, read_text
 
-# %% ../../nbs/files/04_devices.ipynb #70a97195
+# %% ../../nbs/files/04_devices.ipynb #0618be5b
 YEAR_2000 = 946684800
 
-# %% ../../nbs/files/04_devices.ipynb #aa8c662e
+# %% ../../nbs/files/04_devices.ipynb #d00e8036
 def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
     if "bvp.csv" not in files:
         raise InputError("Found no BVP.csv, so this is not an Empatica E4 export. Unpack it and pass a file inside.")
@@ -45,7 +45,7 @@ def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
         )
     return Recording(channels, clock=0.0, events=events)
 
-# %% ../../nbs/files/04_devices.ipynb #58d92600
+# %% ../../nbs/files/04_devices.ipynb #53249299
 def read_e4(path: Path) -> Recording:
     """An Empatica E4 folder or zip. `events["beats"]` is the device's own beat list."""
     if path.is_dir():
@@ -57,7 +57,7 @@ def read_e4(path: Path) -> Recording:
             raise InputError("The archive holds several E4 sessions. Unpack it and pass the folder.")
         return _e4({name: zipfile.Path(archive, full) for name, full in zip(names, archive.namelist(), strict=True)})
 
-# %% ../../nbs/files/04_devices.ipynb #1e78416b
+# %% ../../nbs/files/04_devices.ipynb #e481738f
 def read_embraceplus(paths: Sequence[Path]) -> Recording:
     """The Avro files of one wearing, joined on their clock."""
     import fastavro
@@ -87,7 +87,7 @@ def read_embraceplus(paths: Sequence[Path]) -> Recording:
     channels = {name: joined(parts) for name, parts in pieces.items()}
     return Recording(channels, clock=0.0, events={"beats": np.unique(peaks) / 1e9} if peaks else {})
 
-# %% ../../nbs/files/04_devices.ipynb #19cad6dd
+# %% ../../nbs/files/04_devices.ipynb #e9377e5f
 def polar_files(path: Path) -> list[Path]:
     """This Polar Sensor Logger file and those of the same session's other sensors."""
     stem = re.sub(r"_(PPG|ACC|ECG)$", "", path.stem, flags=re.I).lower()
@@ -98,7 +98,7 @@ def polar_files(path: Path) -> list[Path]:
         if file == path or (file.stem.lower() in names and file.suffix == path.suffix)
     )
 
-# %% ../../nbs/files/04_devices.ipynb #90c09fc0
+# %% ../../nbs/files/04_devices.ipynb #c3726c3f
 def read_polar(path: Path) -> Recording:
     """Each sensor on the sensor's own clock. The first two optical channels are the PPG."""
     channels = {}
@@ -110,7 +110,7 @@ def read_polar(path: Path) -> Recording:
                 channels[name] = replace(channel, start=channel.start + (table.clock or 0) + YEAR_2000, kind=kind)
     return Recording(channels, clock=0.0)
 
-# %% ../../nbs/files/04_devices.ipynb #fba2aabf
+# %% ../../nbs/files/04_devices.ipynb #d8b8db37
 def read_shimmer(path: Path) -> Recording:
     """A Consensys export, with the device's own prefix taken off the names."""
     table = read_text(path)
@@ -118,7 +118,7 @@ def read_shimmer(path: Path) -> Recording:
     names = distinct(name.removeprefix(prefix[1] if prefix else "") for name in table.channels)
     return replace(table, channels=dict(zip(names, table.channels.values(), strict=True)))
 
-# %% ../../nbs/files/04_devices.ipynb #84780be5
+# %% ../../nbs/files/04_devices.ipynb #52ba21ce
 def read_opensignals(path: Path) -> Recording:
     """An OpenSignals text file, in raw counts; channels are named after their sensors."""
     with path.open(encoding="utf-8-sig") as file:

@@ -105,9 +105,10 @@ def _numeric(column: pd.Series) -> np.ndarray | None:
         text = column.astype("string").str.strip().str.replace("−", "-").replace({"": pd.NA})
         column = pd.to_numeric(text, errors="coerce")
         stray = column.isna() & text.notna() & ~text.str.lower().isin(["nan", "na", "n/a", "null", "none", "-"])
-        if stray.any() and (
-            column.notna().sum() > stray.sum() or re.fullmatch(r"[-+]?\d[\d.,' ]*", text[stray].iloc[0])
-        ):
+        if stray.any():
+            numberlike = re.fullmatch(r"[-+(]?\d[\d.,'\s]*[-)]?", text[stray].iloc[0])
+            if not numberlike and column.notna().sum() <= stray.sum():
+                return None
             row = stray.idxmax()
             raise InputError(
                 f"Row {row} of {column.name!r} holds {text[row]!r}, which is not a plain number. Fix or clear it."

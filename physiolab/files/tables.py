@@ -62,7 +62,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int, list[str]]:
     if (
         len(above) > 1
         and widths[first - 2] >= width
-        and any(re.fullmatch(r"[\[(]?(m?s|ns|m?V|m?g|a\.?u\.?|m/.+)[\])]?", cell) for cell in names)
+        and any(re.fullmatch(r"[\[(]?(-|m?s|ns|m?V|m?g|a\.?u\.?|m/.+)[\])]?", cell) for cell in names)
     ):
         names, units = above[-2], names
     names = [name.lstrip("# ") or f"column {j + 1}" for j, name in enumerate(names)][: max(width, widths[first - 1])]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTICE', 'ROWS', 'writer_for']
 
-# %% ../../nbs/files/07_write.ipynb #9d0956f7
+# %% ../../nbs/files/07_write.ipynb #d1a62afd
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,11 +15,11 @@ import numpy as np
 from ..errors import InputError, choose
 from ..signals.filters import spans
 
-# %% ../../nbs/files/07_write.ipynb #c70c2c56
+# %% ../../nbs/files/07_write.ipynb #84e7d7e0
 NOTICE = "Reconstructed by physiolab; not recorded; not for diagnosis"
 ROWS = 2**20  # written at a time
 
-# %% ../../nbs/files/07_write.ipynb #e6ec03ab
+# %% ../../nbs/files/07_write.ipynb #82e89a7f
 def _write_table(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
@@ -42,7 +42,7 @@ def _write_table(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> No
                 ]
                 writer.write_table(pa.table([index / fs, *columns, np.ones(len(index), np.int8)], schema=schema))
 
-# %% ../../nbs/files/07_write.ipynb #0cc7ca73
+# %% ../../nbs/files/07_write.ipynb #1939a347
 def _write_edf(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
     import edfio
 
@@ -50,13 +50,13 @@ def _write_edf(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None
     for name, x in signals.items():
         padded = np.pad(np.nan_to_num(x).astype(float), (0, -len(x) % round(fs)))
         limit = float(np.ceil(max(1, np.abs(padded).max())))
-        scale = {"physical_range": (-limit, limit), "digital_range": (-32767, 32767)}
+        scale: dict = {"physical_range": (-limit, limit), "digital_range": (-32767, 32767)}
         written.append(edfio.EdfSignal(padded, fs, label=name, transducer_type=NOTICE, **scale))
     empty = spans(np.pad(np.isnan(main), (0, -len(main) % round(fs)), constant_values=True)) / fs
     notes = [edfio.EdfAnnotation(first, last - first, "no usable input") for first, last in empty.tolist()]
     edfio.Edf(written, annotations=[edfio.EdfAnnotation(0, None, NOTICE), *notes]).write(path)
 
-# %% ../../nbs/files/07_write.ipynb #6b621681
+# %% ../../nbs/files/07_write.ipynb #2cc8b27a
 def _write_wfdb(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
     import wfdb
 
@@ -75,7 +75,7 @@ def _write_wfdb(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> Non
         comments=[NOTICE],
     )
 
-# %% ../../nbs/files/07_write.ipynb #d3f58f01
+# %% ../../nbs/files/07_write.ipynb #54c77fc8
 def writer_for(path: Path) -> Callable[[Path, Mapping[str, np.ndarray], float], None]:
     """The function that writes this kind of file, from (path, signals by name, rate). Checks the name early."""
     if path.suffix.lower() == ".hea" and not re.fullmatch(r"[\w-]+", path.stem, re.ASCII):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPLITUDE_FLOOR', 'GEOMETRIES', 'Line', 'UnwrappedPhase', 'Cylinder']
 
-# %% ../../nbs/flow/02_geometry.ipynb #cfa5cd22
+# %% ../../nbs/flow/02_geometry.ipynb #348d058b
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..signals.analytic import Transform, hilbert, unwrap, wrap
 
-# %% ../../nbs/flow/02_geometry.ipynb #b9c1cc95
+# %% ../../nbs/flow/02_geometry.ipynb #ff99d059
 AMPLITUDE_FLOOR = 1e-4
 
-# %% ../../nbs/flow/02_geometry.ipynb #573a3d9a
+# %% ../../nbs/flow/02_geometry.ipynb #2281873b
 class Line:
     """Straight lines between waveforms. States are (batch, `channels`, time), velocities (batch, `dimension`, time)."""
 
@@ -53,7 +53,7 @@ class Line:
         velocity = self.log(start, end)
         return self.exp(start, t[:, None, None] * velocity), velocity
 
-# %% ../../nbs/flow/02_geometry.ipynb #98ca1827
+# %% ../../nbs/flow/02_geometry.ipynb #17339021
 @dataclass(frozen=True)
 class UnwrappedPhase(Line):
     """Straight lines in (unwrapped phase, amplitude)."""
@@ -69,7 +69,7 @@ class UnwrappedPhase(Line):
     def decode(self, state: Tensor) -> Tensor:
         return state[:, 1:] * state[:, :1].cos()
 
-# %% ../../nbs/flow/02_geometry.ipynb #c1da5aa4
+# %% ../../nbs/flow/02_geometry.ipynb #643d4b28
 @dataclass(frozen=True)
 class Cylinder(Line):
     """Geodesics on the phase-amplitude cylinder. `shortest=False` leaves Δφ unwrapped, as an ablation."""
@@ -109,7 +109,7 @@ class Cylinder(Line):
         circle = state[:, :2] / (state[:, :1].square() + state[:, 1:2].square()).sqrt().clamp(min=1e-12)
         return torch.cat([circle, state[:, 2:].clamp(min=AMPLITUDE_FLOOR)], 1)
 
-# %% ../../nbs/flow/02_geometry.ipynb #1f7b970a
+# %% ../../nbs/flow/02_geometry.ipynb #629fe620
 GEOMETRIES: dict[str, Callable[[Transform], Line]] = {
     "line": lambda transform: Line(),
     "unwrapped-phase": UnwrappedPhase,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Field', 'SOLVERS', 'euler', 'heun', 'trajectory', 'integrate']
 
-# %% ../../nbs/flow/03_solvers.ipynb #d482bfd1
+# %% ../../nbs/flow/03_solvers.ipynb #6277c9c2
 from collections.abc import Callable, Iterator
 
 import torch
@@ -14,25 +14,25 @@ from torch import Tensor
 from ..errors import choose
 from .geometry import Line
 
-# %% ../../nbs/flow/03_solvers.ipynb #e4fb9de6
+# %% ../../nbs/flow/03_solvers.ipynb #5caa76e8
 Field = Callable[[Tensor, Tensor], Tensor]
 
-# %% ../../nbs/flow/03_solvers.ipynb #913df92a
+# %% ../../nbs/flow/03_solvers.ipynb #7079d3d0
 def euler(field: Field, geometry: Line, x: Tensor, t: Tensor, dt: float) -> Tensor:
     """One projected Euler step."""
     return geometry.project(x + dt * geometry.lift(x, field(x, t)))
 
-# %% ../../nbs/flow/03_solvers.ipynb #438f316b
+# %% ../../nbs/flow/03_solvers.ipynb #f8ccb2ed
 def heun(field: Field, geometry: Line, x: Tensor, t: Tensor, dt: float) -> Tensor:
     """One Heun step, projected after both of its sub-steps."""
     here = geometry.lift(x, field(x, t))
     guess = geometry.project(x + dt * here)
     return geometry.project(x + dt / 2 * (here + geometry.lift(guess, field(guess, t + dt))))
 
-# %% ../../nbs/flow/03_solvers.ipynb #07e5a8c0
+# %% ../../nbs/flow/03_solvers.ipynb #aef5d257
 SOLVERS = {"euler": euler, "heun": heun}
 
-# %% ../../nbs/flow/03_solvers.ipynb #8b89aaf4
+# %% ../../nbs/flow/03_solvers.ipynb #0169fca8
 def trajectory(field: Field, geometry: Line, x: Tensor, steps: int, solver: str = "euler") -> Iterator[Tensor]:
     """The states at t = 0, 1/steps, ..., 1. `field` maps a state and (batch,) times to a velocity."""
     step = choose("solver", solver, SOLVERS)
@@ -41,7 +41,7 @@ def trajectory(field: Field, geometry: Line, x: Tensor, steps: int, solver: str 
         x = step(field, geometry, x, torch.full_like(x[:, 0, 0], k / steps), 1 / steps)
         yield x
 
-# %% ../../nbs/flow/03_solvers.ipynb #6e711312
+# %% ../../nbs/flow/03_solvers.ipynb #4bb708ad
 def integrate(field: Field, geometry: Line, x: Tensor, steps: int, solver: str = "euler") -> Tensor:
     """The state at t = 1."""
     for state in trajectory(field, geometry, x, steps, solver):

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['CardioGAN']
 
-# %% ../../nbs/methods/06_cardiogan.ipynb #a8ed4e29
+# %% ../../nbs/methods/06_cardiogan.ipynb #8a9d987e
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from .method import Batch, Method
 from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from ..data.windows import Preprocessing
+from .method import Batch, Method
 from ..models.baselines import Discriminator, GatedUNet
 
-# %% ../../nbs/methods/06_cardiogan.ipynb #3076f4d5
+# %% ../../nbs/methods/06_cardiogan.ipynb #7ba0570c
 class CardioGAN(Method):
     """`network` sets both generators and `critic` the four discriminators. Uses the PPG alone."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEVELS', 'ALPHA_BAR', 'Diffusion']
 
-# %% ../../nbs/methods/05_ddpm.ipynb #2bbac59b
+# %% ../../nbs/methods/05_ddpm.ipynb #36e1b079
 import math
 from collections.abc import Mapping
 from itertools import pairwise
@@ -20,11 +20,11 @@ from ..errors import InputError
 from .method import Batch, Method, integers, normal
 from ..models.backbone import EncoderDecoder
 
-# %% ../../nbs/methods/05_ddpm.ipynb #95989cc6
+# %% ../../nbs/methods/05_ddpm.ipynb #eba28d4e
 LEVELS = 1000
 ALPHA_BAR = np.cumprod([1, *(1 - np.linspace(1e-4, 0.02, LEVELS))])  # index 0 is the clean signal
 
-# %% ../../nbs/methods/05_ddpm.ipynb #9aa63e1c
+# %% ../../nbs/methods/05_ddpm.ipynb #4a243c90
 class Diffusion(Method):
     """Conditional DDPM; `steps` of the 1000 noise levels are visited when sampling."""
 

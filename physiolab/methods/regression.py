@@ -5,27 +5,27 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'Regression']
 
-# %% ../../nbs/methods/04_regression.ipynb #d62136c0
+# %% ../../nbs/methods/04_regression.ipynb #0a488c4a
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .flow_matching import perturb
-from .method import Batch, Method
 from torch import Generator, Tensor, nn
 
 from ..data.windows import Preprocessing
 from ..errors import choose
+from .flow_matching import perturb
+from .method import Batch, Method
 from ..models.backbone import EncoderDecoder
 from ..models.baselines import AttnSeq, UNet1D
 
-# %% ../../nbs/methods/04_regression.ipynb #9b8aaf00
+# %% ../../nbs/methods/04_regression.ipynb #fe7e7d2d
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "backbone": lambda inputs, **settings: EncoderDecoder(inputs, 1, **{**settings, "time_width": 0}),
     "unet": UNet1D,
     "attnseq": AttnSeq,
 }
 
-# %% ../../nbs/methods/04_regression.ipynb #b1bc35cf
+# %% ../../nbs/methods/04_regression.ipynb #5d8ea0e9
 class Regression(Method):
     """Minimise |prediction − target| to the given `power`."""
 

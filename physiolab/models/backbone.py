@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncoderDecoder', 'count_parameters']
 
-# %% ../../nbs/models/02_backbone.ipynb #d8fc5ff4
+# %% ../../nbs/models/02_backbone.ipynb #cb7c0ecf
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from .layers import Conv, ResidualBlock, TimeEmbedding, TransformerLayer, rms_norm
 
-# %% ../../nbs/models/02_backbone.ipynb #1df08ee6
+# %% ../../nbs/models/02_backbone.ipynb #663de64b
 class EncoderDecoder(nn.Module):
     """(batch, inputs, time) and (batch,) flow times to (batch, outputs, time), for any length.
 
@@ -84,7 +84,7 @@ class EncoderDecoder(nn.Module):
         y = self.head(rms_norm(h) if self.head_norm else h).to(x.dtype)
         return y.unflatten(2, (-1, self.stride)).transpose(1, 2).flatten(2)[..., :length]
 
-# %% ../../nbs/models/02_backbone.ipynb #f6fdc76a
+# %% ../../nbs/models/02_backbone.ipynb #1c74ee92
 def count_parameters(module: nn.Module) -> int:
     """The number of learned values."""
     return sum(parameter.numel() for parameter in module.parameters())

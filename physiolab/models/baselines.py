@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNet1D', 'AttnSeq', 'GatedUNet', 'stft_magnitude', 'Discriminator']
 
-# %% ../../nbs/models/03_baselines.ipynb #67f70c59
+# %% ../../nbs/models/03_baselines.ipynb #979ab910
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -13,29 +13,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# %% ../../nbs/models/03_baselines.ipynb #a5bad050
+# %% ../../nbs/models/03_baselines.ipynb #92b5eb7d
 def _fold(x: Tensor, stride: int, multiple: int) -> Tensor:
     """(batch, channel, time) to (batch, channel × stride, 1, tokens), with tokens padded to a multiple."""
     x = F.pad(x, (0, -x.shape[-1] % (stride * multiple)))
     return x.unflatten(2, (-1, stride)).transpose(1, 2).flatten(2).unsqueeze(1).permute(0, 3, 1, 2)
 
-# %% ../../nbs/models/03_baselines.ipynb #845599c8
+# %% ../../nbs/models/03_baselines.ipynb #f43e188b
 def _unfold(tokens: Tensor, like: Tensor) -> Tensor:
     """(batch, tokens, stride) to a (batch, 1, time) waveform as long as `like`."""
     return tokens.flatten(1)[:, None, : like.shape[-1]].to(like.dtype)
 
-# %% ../../nbs/models/03_baselines.ipynb #56bcaef4
+# %% ../../nbs/models/03_baselines.ipynb #663dd5f1
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, (1, kernel), (1, stride), (0, (kernel - 1) // 2))
 
-# %% ../../nbs/models/03_baselines.ipynb #d0bdf316
+# %% ../../nbs/models/03_baselines.ipynb #c9ef12cc
 def _stage(inputs: int, outputs: int, kernel: int, depth: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in [inputs] + [outputs] * (depth - 1):
         layers += [_conv(width, outputs, kernel), nn.BatchNorm2d(outputs), nn.GELU()]
     return nn.Sequential(*layers)
 
-# %% ../../nbs/models/03_baselines.ipynb #cb215ff4
+# %% ../../nbs/models/03_baselines.ipynb #599aa74d
 class UNet1D(nn.Module):
     """Conv-BatchNorm-GELU stages with max pooling and concatenated skips; one output channel."""
 
@@ -56,7 +56,7 @@ class UNet1D(nn.Module):
             h = stage(torch.cat([F.interpolate(h, scale_factor=(1, 2)), levels.pop()], 1))
         return _unfold(self.head(h[:, :, 0].mT), x)
 
-# %% ../../nbs/models/03_baselines.ipynb #5de7d477
+# %% ../../nbs/models/03_baselines.ipynb #740a8d15
 class AttnSeq(nn.Module):
     """An encoder-only transformer with sinusoidal positions; one output channel."""
 
@@ -79,11 +79,11 @@ class AttnSeq(nn.Module):
         angles = torch.arange(h.shape[1], device=x.device)[:, None] * rates
         return _unfold(self.head(self.layers(h + torch.cat([angles.sin(), angles.cos()], -1).to(h.dtype))), x)
 
-# %% ../../nbs/models/03_baselines.ipynb #8e9ba13d
+# %% ../../nbs/models/03_baselines.ipynb #4399416c
 def _strided(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
     return nn.Sequential(_conv(inputs, outputs, kernel, stride), nn.GroupNorm(1, outputs), nn.LeakyReLU(0.2))
 
-# %% ../../nbs/models/03_baselines.ipynb #1603bbb4
+# %% ../../nbs/models/03_baselines.ipynb #0c3d4dba
 class GatedUNet(nn.Module):
     """CardioGAN's generator: strided convolutions down, and attention-gated skips on the way up."""
 
@@ -106,14 +106,14 @@ class GatedUNet(nn.Module):
             h = h + skip * gate(torch.cat([h, skip], 1).relu()).sigmoid()
         return _unfold(self.head(h[:, :, 0].mT), x)
 
-# %% ../../nbs/models/03_baselines.ipynb #efd72977
+# %% ../../nbs/models/03_baselines.ipynb #7a3d7366
 def stft_magnitude(x: Tensor, n_fft: int) -> Tensor:
     """(batch, frequency, frame) magnitudes of (batch, 1, time) waveforms: Hann window, hop of a quarter."""
     frames = F.pad(x.float(), (n_fft // 2, n_fft // 2), mode="reflect")[:, 0].unfold(1, n_fft, n_fft // 4)
     spectrum = torch.view_as_real(torch.fft.rfft(frames * torch.hann_window(n_fft, device=x.device)))
     return (spectrum[..., 0].square() + spectrum[..., 1].square() + 1e-10).sqrt().mT
 
-# %% ../../nbs/models/03_baselines.ipynb #9410bc07
+# %% ../../nbs/models/03_baselines.ipynb #8e5a8baf
 class Discriminator(nn.Module):
     """Real-or-generated logits along a waveform, or along its log spectrogram when `n_fft` is given."""
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Conv', 'TimeEmbedding', 'ResidualBlock', 'rotate', 'rms_norm', 'TransformerLayer']
 
-# %% ../../nbs/models/01_layers.ipynb #a4cab77f
+# %% ../../nbs/models/01_layers.ipynb #e4c3c195
 import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# %% ../../nbs/models/01_layers.ipynb #d5fa6629
+# %% ../../nbs/models/01_layers.ipynb #fbc9e7f6
 class Conv(nn.Module):
     """Length-keeping convolution on (batch, time, channel). The weight is stored as an (out, kernel × in) matrix."""
 
@@ -27,7 +27,7 @@ class Conv(nn.Module):
         y = F.conv2d(x.unsqueeze(1).permute(0, 3, 1, 2), weight, self.taps.bias, 1, (0, padding), (1, self.dilation))
         return y.permute(0, 2, 3, 1).squeeze(1)
 
-# %% ../../nbs/models/01_layers.ipynb #d81ed874
+# %% ../../nbs/models/01_layers.ipynb #8a879b40
 class TimeEmbedding(nn.Module):
     """(batch,) flow times in [0, 1] to (batch, 1, width) features."""
 
@@ -39,7 +39,7 @@ class TimeEmbedding(nn.Module):
         angles = t[:, None, None] * torch.exp(torch.arange(16, device=t.device) * (math.log(200) / 15))
         return self.mix(torch.cat([angles.sin(), angles.cos()], -1))
 
-# %% ../../nbs/models/01_layers.ipynb #660902fc
+# %% ../../nbs/models/01_layers.ipynb #0936689a
 class ResidualBlock(nn.Module):
     """x + mix(SiLU(conv(norm(x)) + shift(t))). `mix` is a second convolution, or pointwise when `mix_kernel` is 1."""
 
@@ -53,7 +53,7 @@ class ResidualBlock(nn.Module):
         h = self.conv(F.layer_norm(x, x.shape[-1:]))
         return x + self.mix(F.silu(h if self.shift is None else h + self.shift(time)))
 
-# %% ../../nbs/models/01_layers.ipynb #b62a9201
+# %% ../../nbs/models/01_layers.ipynb #b94e4161
 def rotate(x: Tensor) -> Tensor:
     """Rotary position encoding of (..., time, feature) queries or keys."""
     half = x.shape[-1] // 2
@@ -62,12 +62,12 @@ def rotate(x: Tensor) -> Tensor:
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
     return x * cos.to(x.dtype) + x.roll(half, -1) * sin.to(x.dtype)
 
-# %% ../../nbs/models/01_layers.ipynb #70994c58
+# %% ../../nbs/models/01_layers.ipynb #c5519bca
 def rms_norm(x: Tensor) -> Tensor:
     """Unit root mean square along the last axis."""
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
 
-# %% ../../nbs/models/01_layers.ipynb #0249cce8
+# %% ../../nbs/models/01_layers.ipynb #bac21abf
 class TransformerLayer(nn.Module):
     """Self-attention and a gated feed-forward layer. With `reach`, a token attends only that far to either side."""
 

@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from ..experiments.pairing import Pairing
 
 from ..data.recording import Channel, Recording
+from ..experiments.pairing import Pairing
 
 if TYPE_CHECKING:
     from physiolab.own.result import Result

@@ -60,7 +60,7 @@ class Model:
 
     def _channel(self, recording: Recording, role: str, kinds: list[str]) -> Channel:
         """The channel that the user gave this role; else the one it had in training; else the only one of its kind."""
-        name = self.checkpoint.channels.get(role)
+        name = self.checkpoint.channels.get(role, "")
         if channel := recording.find(role):
             return channel
         if name in recording.channels and (recording[name].kind or not guess_kind(name)):
@@ -85,7 +85,7 @@ class Model:
 
     def _prepared(self, recording: Recording) -> Recording:
         """The recording with its second PPG named as it was in training."""
-        name = self.checkpoint.channels.get("source2")
+        name = self.checkpoint.channels.get("source2", "")
         return recording.assign({"ppg2": name}) if name in recording.channels else recording
 
     def translate(self, recording: Any, fs: float | None = None, channels: Mapping[str, str] | None = None) -> Result:

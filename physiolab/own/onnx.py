@@ -79,7 +79,11 @@ def export_onnx(model: Model, path: str | Path, overwrite: bool = False) -> floa
             verbose=False,
         )
     assert program is not None
-    about = {"method": model.checkpoint.name, "preprocessing": asdict(method.spec), "notice": "Not for diagnosis."}
+    about: dict = {
+        "method": model.checkpoint.name,
+        "preprocessing": asdict(method.spec),
+        "notice": "Not for diagnosis.",
+    }
     if isinstance(method, BeatsFirst):
         about |= {name: method.array(name).tolist() for name in ("template", "population", "personal", "trust")}
     else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Transform', 'analytic_signal', 'hilbert', 'wrap', 'unwrap', 'extended_hilbert', 'transforms']
 
-# %% ../../nbs/signals/04_analytic.ipynb #0416d05a
+# %% ../../nbs/signals/04_analytic.ipynb #a0d5e9ab
 import math
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# %% ../../nbs/signals/04_analytic.ipynb #b500de42
+# %% ../../nbs/signals/04_analytic.ipynb #66478570
 Transform = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-# %% ../../nbs/signals/04_analytic.ipynb #8f5990f5
+# %% ../../nbs/signals/04_analytic.ipynb #d4ff7af3
 def analytic_signal(x: Tensor) -> Tensor:
     """Complex analytic signal of a real (..., time) tensor."""
     length = x.shape[-1]
@@ -25,29 +25,29 @@ def analytic_signal(x: Tensor) -> Tensor:
     bins = torch.arange(spectrum.shape[-1], device=x.device)
     return torch.fft.ifft(spectrum * torch.where((bins == 0) | (2 * bins == length), 1, 2), n=length)
 
-# %% ../../nbs/signals/04_analytic.ipynb #34397709
+# %% ../../nbs/signals/04_analytic.ipynb #6c1303ac
 def hilbert(x: Tensor) -> tuple[Tensor, Tensor]:
     """Phase in (−π, π] and amplitude, each (..., time)."""
     z = analytic_signal(x)
     return z.angle(), z.abs()
 
-# %% ../../nbs/signals/04_analytic.ipynb #566f13dc
+# %% ../../nbs/signals/04_analytic.ipynb #db38bfc1
 def wrap(angle: Tensor) -> Tensor:
     """The same angle in (−π, π]."""
     return math.pi - torch.remainder(math.pi - angle, math.tau)
 
-# %% ../../nbs/signals/04_analytic.ipynb #05433480
+# %% ../../nbs/signals/04_analytic.ipynb #56733ef3
 def unwrap(phase: Tensor) -> Tensor:
     """Remove the jumps of 2π along the last axis."""
     return torch.cat([phase[..., :1], wrap(phase.diff())], -1).cumsum(-1)
 
-# %% ../../nbs/signals/04_analytic.ipynb #0a64bec1
+# %% ../../nbs/signals/04_analytic.ipynb #9d829d8a
 def _at(spectrum: Tensor, index: Tensor) -> Tensor:
     """`spectrum[index]` along the last axis, zero outside it."""
     size = spectrum.shape[-1]
     return spectrum.gather(-1, index.clamp(0, size - 1)) * ((index >= 0) & (index < size))
 
-# %% ../../nbs/signals/04_analytic.ipynb #43d60387
+# %% ../../nbs/signals/04_analytic.ipynb #b992f0d3
 def _unfold_modulation(u: Tensor, slope: Tensor) -> Tensor:
     length = u.shape[-1]
     h = torch.fft.rfft(u)
@@ -60,7 +60,7 @@ def _unfold_modulation(u: Tensor, slope: Tensor) -> Tensor:
     below = q + _at(above, 2 * m - n).conj() / 2
     return torch.fft.irfft(torch.where(n > m, above, torch.where(n == m, q + q.real, below)), n=length)
 
-# %% ../../nbs/signals/04_analytic.ipynb #969edd54
+# %% ../../nbs/signals/04_analytic.ipynb #6af4a04d
 def _clean_up(u: Tensor, largest_step: float) -> Tensor:
     """The cylinder paper's moving average, outlier interpolation and step limit."""
     length = u.shape[-1]
@@ -76,7 +76,7 @@ def _clean_up(u: Tensor, largest_step: float) -> Tensor:
     u = torch.lerp(u.gather(-1, before), u.gather(-1, after), ((k - before) / (after - before).clamp(min=1)).to(u))
     return torch.cat([u[..., :1], u.diff().clamp(-largest_step, largest_step)], -1).cumsum(-1)
 
-# %% ../../nbs/signals/04_analytic.ipynb #3a39c10c
+# %% ../../nbs/signals/04_analytic.ipynb #2866b3e3
 def extended_hilbert(x: Tensor, clean: bool = True, fs: float = 500.0) -> tuple[Tensor, Tensor]:
     """Extended phase in (−π, π] and the standard amplitude. `clean` adds the cylinder paper's three steps."""
     phase, amplitude = hilbert(x)
@@ -86,7 +86,7 @@ def extended_hilbert(x: Tensor, clean: bool = True, fs: float = 500.0) -> tuple[
     u = _unfold_modulation(phase - trend, slope)
     return wrap(trend + (_clean_up(u, 0.45 * 500 / fs) if clean else u)), amplitude
 
-# %% ../../nbs/signals/04_analytic.ipynb #aebcbcf7
+# %% ../../nbs/signals/04_analytic.ipynb #d463179a
 def transforms(fs: float) -> dict[str, Transform]:
     """The analytic transforms by name, for signals at `fs` Hz."""
     return {"ht": hilbert, "eht": partial(extended_hilbert, fs=fs), "eht-plain": partial(extended_hilbert, clean=False)}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LAGS', 'lag_density', 'common_delay', 'Delay', 'find_delay', 'same_heart']
 
-# %% ../../nbs/signals/05_delay.ipynb #e463c1df
+# %% ../../nbs/signals/05_delay.ipynb #ed9c6656
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from scipy import ndimage, signal
 
 from .beats import nearest
 
-# %% ../../nbs/signals/05_delay.ipynb #a8e41b2e
+# %% ../../nbs/signals/05_delay.ipynb #b1f7c9f6
 LAGS = np.arange(-1.1, 1.7, 0.004)  # a second of latency on either device, plus travel time
 
-# %% ../../nbs/signals/05_delay.ipynb #9f861561
+# %% ../../nbs/signals/05_delay.ipynb #128ee851
 def lag_density(pulses: np.ndarray, beats: np.ndarray) -> np.ndarray:
     """Smoothed count of pulse-minus-beat differences at each of `LAGS`."""
     index = np.searchsorted(beats, pulses)[:, None] + np.arange(-8, 6)
@@ -25,44 +25,50 @@ def lag_density(pulses: np.ndarray, beats: np.ndarray) -> np.ndarray:
     counts = np.histogram(differences[np.isfinite(differences)], len(LAGS), (LAGS[0] - 0.002, LAGS[-1] + 0.002))[0]
     return ndimage.gaussian_filter1d(counts.astype(float), 5)
 
-# %% ../../nbs/signals/05_delay.ipynb #d09f1660
+# %% ../../nbs/signals/05_delay.ipynb #77b85797
 def common_delay(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
     """The lag that many records share. Their heart rates differ, so only the true peak adds up."""
     return float(LAGS[np.argmax(sum(lag_density(pulses, beats) for pulses, beats in pairs))])
 
-# %% ../../nbs/signals/05_delay.ipynb #eaf6b529
+# %% ../../nbs/signals/05_delay.ipynb #406a7ca2
 @dataclass(frozen=True)
 class Delay:
-    """A lag in seconds, the share of pulses within 60 ms of a beat at that lag, and the mean interval mismatch."""
+    """A lag in seconds, the shares of pulses within 60 and 25 ms of a beat at it, and the mean interval mismatch."""
 
     seconds: float
     share: float
+    tight: float
     mismatch: float
 
-# %% ../../nbs/signals/05_delay.ipynb #1c28eaf4
+# %% ../../nbs/signals/05_delay.ipynb #f6c4ba1e
 def _judge(pulses: np.ndarray, beats: np.ndarray, lag: float) -> Delay:
     offsets = pulses - nearest(pulses - lag, beats)
     close = np.abs(offsets - lag) < 0.06
     mismatch = np.minimum(np.abs(np.diff(offsets)), 0.05).mean()
-    return Delay(float(np.median(offsets[close])) if close.any() else lag, float(close.mean()), float(mismatch))
+    lag = float(np.median(offsets[close])) if close.any() else lag
+    return Delay(lag, float(close.mean()), float(np.mean(np.abs(offsets - lag) < 0.025)), float(mismatch))
 
-# %% ../../nbs/signals/05_delay.ipynb #57874098
+# %% ../../nbs/signals/05_delay.ipynb #043cd3c4
 def find_delay(pulses: np.ndarray, beats: np.ndarray, expected: float = 0.25) -> Delay:
     """The delay of one record. Where the rhythm is too steady to decide, the candidate nearest `expected` wins."""
     density = lag_density(pulses, beats)
     peaks = signal.find_peaks(density, height=0.5 * density.max(), distance=50)[0]
     if len(pulses) < 4 or not len(peaks):
-        return Delay(expected, 0.0, np.inf)
+        return Delay(expected, 0.0, 0.0, np.inf)
     candidates = [_judge(pulses, beats, float(lag)) for lag in LAGS[peaks]]
     return min(candidates, key=lambda c: (c.mismatch + 0.002) * (1 + 0.3 * min(abs(c.seconds - expected), 1)))
 
-# %% ../../nbs/signals/05_delay.ipynb #f8dd5653
+# %% ../../nbs/signals/05_delay.ipynb #c7765493
 def same_heart(pulses: np.ndarray, beats: np.ndarray, delay: Delay) -> bool:
-    """Whether the pulses follow these beats, and follow them better than they do the same beats out of step."""
+    """Whether the pulses follow these beats, and follow them better than they do the same beats out of step.
+
+    Two very steady hearts at one rate cannot be told apart in a minute, and pass.
+    """
     if delay.share < 0.4:
         return False
     intervals = np.diff(beats)
     shifts = np.linspace(0.2, 0.8, 7) * len(intervals)
     decoys = [np.cumsum([beats[0], *np.roll(intervals, int(shift))]) for shift in shifts]
-    by_chance = np.median([find_delay(pulses, decoy, delay.seconds).share for decoy in decoys])
-    return bool(delay.share >= min(0.9, by_chance + 0.15))
+    judged = [find_delay(pulses, decoy, delay.seconds) for decoy in decoys]
+    share, tight = np.median([(chance.share, chance.tight) for chance in judged], 0)
+    return bool(delay.share >= min(0.9, share + 0.15) or delay.tight >= tight + 0.2)

@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = ['Band', 'LONGEST_BRIDGED_GAP_S', 'bandpass', 'resample', 'spans', 'bridge_gaps', 'condition', 'zscore']
 
-# %% ../../nbs/signals/01_filters.ipynb #a5ebec43
+# %% ../../nbs/signals/01_filters.ipynb #8bbc7530
 from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
 from scipy import ndimage, signal
 
-# %% ../../nbs/signals/01_filters.ipynb #8fe3e658
+# %% ../../nbs/signals/01_filters.ipynb #85087951
 Band = tuple[float, float]
 LONGEST_BRIDGED_GAP_S = 0.25
 
-# %% ../../nbs/signals/01_filters.ipynb #dc46dad4
+# %% ../../nbs/signals/01_filters.ipynb #0ad5f576
 @lru_cache
 def _butterworth(order: int, low: float, high: float, fs: float) -> np.ndarray:
     return signal.butter(order, (low, min(high, 0.475 * fs)), "bandpass", fs=fs, output="sos")
 
-# %% ../../nbs/signals/01_filters.ipynb #7fa54188
+# %% ../../nbs/signals/01_filters.ipynb #f02be847
 def bandpass(x: np.ndarray, fs: float, band: Band, order: int = 4) -> np.ndarray:
     """Zero-phase Butterworth filter along the last axis; the upper edge stays below the Nyquist frequency."""
     padding = min(x.shape[-1] - 1, round(fs / band[0]))
     return signal.sosfiltfilt(_butterworth(order, *band, fs), x - x[..., :1], padlen=padding)
 
-# %% ../../nbs/signals/01_filters.ipynb #0c22afe7
+# %% ../../nbs/signals/01_filters.ipynb #dc8895ae
 def resample(x: np.ndarray, fs: float, rate: float, length: int, start: float = 0.0) -> np.ndarray:
     """Values at k / rate seconds, k < length, of a (time,) signal that begins at `start`; its ends are held."""
     ratio = max(Fraction(rate / fs).limit_denominator(128), Fraction(1, 1024))
@@ -38,12 +38,12 @@ def resample(x: np.ndarray, fs: float, rate: float, length: int, start: float = 
         return x.take(nearest.astype(int), mode="clip")
     return ndimage.map_coordinates(x, position[None], order=3, mode="nearest")
 
-# %% ../../nbs/signals/01_filters.ipynb #4691265c
+# %% ../../nbs/signals/01_filters.ipynb #5e1c7180
 def spans(mask: np.ndarray) -> np.ndarray:
     """The runs of True in a (time,) mask, as (runs, 2) start and stop indices."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
-# %% ../../nbs/signals/01_filters.ipynb #a33a7e39
+# %% ../../nbs/signals/01_filters.ipynb #c2af64a1
 def bridge_gaps(x: np.ndarray) -> np.ndarray:
     """Replace missing samples by a straight line between their neighbours; all missing gives zeros."""
     known = np.isfinite(x)
@@ -51,7 +51,7 @@ def bridge_gaps(x: np.ndarray) -> np.ndarray:
         return np.where(known, x, 0).astype(float)
     return np.interp(np.arange(len(x)), np.flatnonzero(known), x[known])
 
-# %% ../../nbs/signals/01_filters.ipynb #e89b2c7e
+# %% ../../nbs/signals/01_filters.ipynb #12f4746a
 def condition(
     x: np.ndarray, fs: float, rate: float, length: int, start: float = 0.0, band: Band | None = None, order: int = 4
 ) -> np.ndarray:
@@ -66,7 +66,7 @@ def condition(
             out[int(max(first * rate, 0)) : int(max(np.ceil(last * rate), 0))] = np.nan
     return out
 
-# %% ../../nbs/signals/01_filters.ipynb #db70cbf2
+# %% ../../nbs/signals/01_filters.ipynb #9f246c28
 def zscore(x: np.ndarray) -> np.ndarray:
     """Zero mean and unit variance along the last axis; a constant signal becomes zeros."""
     centred = x - x[..., :1]

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['GRID', 'QRS_S', 'beat_coordinates', 'mean_beat', 'draw']
 
-# %% ../../nbs/signals/03_template.ipynb #5d2da9c5
+# %% ../../nbs/signals/03_template.ipynb #50fbed17
 from collections.abc import Iterable
 
 import numpy as np
 
-# %% ../../nbs/signals/03_template.ipynb #020c89a8
+# %% ../../nbs/signals/03_template.ipynb #4045fa32
 GRID = np.linspace(-0.5, 0.8, 326)  # beat coordinate in seconds, every 4 ms
 QRS_S = 0.06
 
-# %% ../../nbs/signals/03_template.ipynb #22584bef
+# %% ../../nbs/signals/03_template.ipynb #fa4402d0
 def beat_coordinates(times: np.ndarray, beats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Coordinates from the beat before and the beat after each time, and their weights; both (2, time).
 
@@ -34,7 +34,7 @@ def beat_coordinates(times: np.ndarray, beats: np.ndarray) -> tuple[np.ndarray, 
     backward = np.where(after == len(edges) - 1, np.minimum(backward, -0.08), backward)
     return np.stack([forward, backward]), np.stack([1 - fade, fade])
 
-# %% ../../nbs/signals/03_template.ipynb #25fd5d0f
+# %% ../../nbs/signals/03_template.ipynb #1aa8ceda
 def mean_beat(pieces: Iterable[tuple[np.ndarray, np.ndarray]], fs: float) -> np.ndarray:
     """The template on `GRID`, from (signal, beat times in seconds) pairs."""
     total, count = np.zeros(len(GRID)), np.zeros(len(GRID))
@@ -49,7 +49,7 @@ def mean_beat(pieces: Iterable[tuple[np.ndarray, np.ndarray]], fs: float) -> np.
     seen = count > 0.05 * count[np.abs(GRID) < QRS_S].mean()
     return np.interp(GRID, GRID[seen], total[seen] / count[seen]) if seen.any() else total
 
-# %% ../../nbs/signals/03_template.ipynb #9bb6d4d6
+# %% ../../nbs/signals/03_template.ipynb #b8670145
 def draw(template: np.ndarray, beats: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The template drawn at each beat, sampled at `times` seconds; zeros when there are no beats."""
     if not len(beats):
