@@ -448,6 +448,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                     'physiolab/experiments/pairing.py'),
                                                'physiolab.experiments.pairing.heartbeats': ( 'experiments/pairing.html#heartbeats',
                                                                                              'physiolab/experiments/pairing.py'),
+                                               'physiolab.experiments.pairing.in_step': ( 'experiments/pairing.html#in_step',
+                                                                                          'physiolab/experiments/pairing.py'),
                                                'physiolab.experiments.pairing.pulse_stream': ( 'experiments/pairing.html#pulse_stream',
                                                                                                'physiolab/experiments/pairing.py')},
             'physiolab.experiments.plots': { 'physiolab.experiments.plots._predictions': ( 'experiments/plots.html#_predictions',

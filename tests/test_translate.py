@@ -114,6 +114,11 @@ def test_calibration_copes_with_latency_and_an_inverted_ecg(model, person, laten
     assert not model.checkpoint.method.array("personal").any()
 
 
+def test_an_ecg_that_is_seconds_off_in_the_same_file_is_aligned(model, person):
+    own = model.calibrate(Recording({"ppg": person["ppg_wrist"], "ecg": person["ecg"].delayed(4.4)}))
+    assert f1(times(own.translate(person)), person.events["beats"], 0.1) > 0.98
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_calibration_refuses_another_heart(model, person, seed):
     with pytest.raises(InputError, match="same heart"):

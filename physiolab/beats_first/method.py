@@ -152,7 +152,7 @@ class BeatsFirst(Method):
         if not same_heart(pulses, truth, delay):
             raise NotTheSameHeart(
                 f"The PPG and the ECG do not seem to be of the same heart: at best {delay.share:.0%} of the pulses "
-                "follow an R peak. Check the channels, and check the clocks with `physiolab align`."
+                "follow an R peak. Check the channels, or choose a quieter stretch with --start."
             )
         person = self._pooled([self._match(track, inside, beats, delay.seconds) for _, track, inside, beats in tracks])
         own = copy.deepcopy(self)

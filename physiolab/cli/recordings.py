@@ -95,7 +95,8 @@ def calibrate(
     model: ModelName = "ppg2ecg",
     fs: Rate = None,
     channel: Channels = None,
-    seconds: Annotated[float, Option(help="How much of the opening to use.")] = 60,
+    seconds: Annotated[float, Option(help="How much to use.")] = 60,
+    start: Annotated[float, Option(help="From this second on.")] = 0,
     reference: Annotated[Path | None, Option(help="The ECG or target, if another device recorded it.")] = None,
     reference_fs: Annotated[float | None, Option(help="Like --fs, for the reference.")] = None,
     reference_channel: Annotated[list[str] | None, Option(help="Like --channel, for the reference.")] = None,
@@ -107,7 +108,7 @@ def calibrate(
     from physiolab.own.model import load_model
 
     other = read(reference, reference_fs, pairs(reference_channel)) if reference else None
-    load_model(model).calibrate(file, seconds, fs, pairs(channel), other).save(out, overwrite)
+    load_model(model).calibrate(file, seconds, fs, pairs(channel), other, start).save(out, overwrite)
     print(f"Wrote {out}. Use it with: physiolab translate FILE --model {out} --out OUT.csv")
 
 # %% ../../nbs/cli/02_recordings.ipynb #0ecb7104

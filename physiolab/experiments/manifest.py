@@ -20,7 +20,7 @@ from ..data.catalogue import DATASETS, Dataset
 from ..data.recording import ACC, Channel, Recording
 from ..data.windows import TASKS, companions_of_ppg
 from ..errors import InputError, choose
-from .pairing import align
+from .pairing import align, in_step
 from ..files.naming import guess_kind
 from ..files.read import files_of, read
 from ..signals.filters import bridge_gaps, zscore
@@ -106,6 +106,8 @@ def _roles(row: dict[str, str], folder: Path, task: str) -> dict[str, Channel]:
         if row["target"] and task in ("ecg", "pulse"):
             other = other.assign({"ecg" if task == "ecg" else "ppg": row["target"]})
         target = align(own, other).retimed(target)
+    elif task == "ecg" and in_step(own, roles["source"], target) is not target:
+        raise InputError("The ECG is seconds off the pulse. Repeat the file under `target_file`, to have it aligned.")
     return roles | {"target": target}
 
 # %% ../../nbs/experiments/17_manifest.ipynb #146db739

@@ -50,15 +50,16 @@ def read_edf(path: Path) -> Recording:
         onsets = np.array([float(row.tobytes().split(b"\x14")[0]) for row in stamps])
     breaks = np.flatnonzero(np.abs(np.diff(onsets) - edf.data_record_duration) > 1e-6) + 1
     records = [signal.data.reshape(edf.num_data_records, -1) for signal in edf.signals]
-    # Padding is the stretch at the end of the last record in which every signal is constant.
-    padding = min(np.argmax(np.append(rows[-1, ::-1] != rows[-1, -1], True)) / rows.shape[1] for rows in records)
+    # The last record is padded if every signal ends in a constant run; each then loses its own run.
+    padding = [
+        int(np.argmax(np.append(rows.ravel()[-2 * rows.shape[1] :][::-1] != rows[-1, -1], True))) for rows in records
+    ]
     found = []
-    for signal, rows in zip(edf.signals, records, strict=True):
+    for signal, rows, cut in zip(edf.signals, records, padding, strict=True):
         fs, unit = signal.sampling_frequency, signal.physical_dimension
         runs = zip(np.split(rows, breaks), onsets[[0, *breaks]], strict=True)
         channel = joined([Channel(run.ravel(), fs, onset, unit) for run, onset in runs])
-        cut = round(padding * rows.shape[1])
-        found.append((signal.label, replace(channel, values=channel.values[:-cut]) if cut > 2 else channel))
+        found.append((signal.label, replace(channel, values=channel.values[:-cut]) if min(padding) > 2 else channel))
     return _named(found)
 
 # %% ../../nbs/files/05_clinical.ipynb #b60a395f

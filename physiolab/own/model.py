@@ -20,7 +20,7 @@ from ..data.windows import companions_of_ppg, make_windows
 from ..errors import InputError
 from ..experiments.checkpoint import Checkpoint, load_checkpoint, locate_model
 from ..experiments.evaluate import adapt
-from ..experiments.pairing import align, bundled_tracker, pulse_stream
+from ..experiments.pairing import align, bundled_tracker, in_step, pulse_stream
 from ..files.naming import guess_kind
 from ..files.read import read
 from .inspection import rate_quality
@@ -129,8 +129,9 @@ class Model:
         fs: float | None = None,
         channels: Mapping[str, str] | None = None,
         reference: Any = None,
+        start: float = 0,
     ) -> "Model":
-        """A copy fitted to one person, on the first `seconds` in which source and target were both recorded.
+        """A copy fitted to one person, on the first `seconds` from `start` in which both signals were recorded.
 
         The target is the ECG or, for other models, the channel given as `target`. If another device recorded it,
         pass that recording as `reference`, and the clocks are aligned first.
@@ -143,10 +144,12 @@ class Model:
             raise InputError("The target is also an input. Name another with --channel target=NAME.")
         if other is not own:
             target = align(own, other).retimed(target)
+        elif self.output == "ecg":
+            target = in_step(own, roles["source"], target)
         if self.checkpoint.upright:
             roles = self._turned(roles, pulse_stream(own, roles["source"]))
         pair = [roles["source"], target]
-        start = max(channel.start + int(np.isfinite(channel.values).argmax()) / channel.fs for channel in pair)
+        start = max(start, *(c.start + int(np.isfinite(c.values).argmax()) / c.fs for c in pair))
         seconds = min(seconds, min(channel.end for channel in pair) - start)
         if not seconds >= SHORTEST_CALIBRATION_S:
             raise InputError(
