@@ -22,8 +22,8 @@ from ..data.windows import Windows
 from ..files.read import read
 from ..methods.controls import covered
 from ..own.model import translate
+from ..signals.align import align_beats
 from ..signals.beats import heart_rate, nearest
-from ..signals.delay import find_delay
 
 # %% ../../nbs/studies/02_outside.ipynb #e131a710
 def against_bpm_files(method: BeatsFirst, test: Windows) -> pd.DataFrame:
@@ -41,14 +41,16 @@ def against_wristband(path: Path) -> dict[str, float | str]:
     """The bundled model against an Empatica E4's own beat list, which covers only its quiet stretches."""
     recording = read(path)
     theirs, ours = recording.events["beats"], translate(recording).beats["time_s"].to_numpy()
-    delay = find_delay(theirs, ours).seconds
-    twin = nearest(theirs - delay, ours)
-    found = np.abs(theirs - delay - twin) <= TOLERANCE_S
+    clock = align_beats(theirs, ours)  # the list's clock drifts against the same device's samples
+    moved = clock.to_second(theirs)
+    twin = nearest(moved, ours)
+    found = np.abs(moved - twin) <= TOLERANCE_S
     pairs = found[1:] & found[:-1] & (np.diff(theirs) < 1.5)
     return {
         "record": recording.name,
         "device_beats": len(theirs),
         "our_beats": len(ours),
+        "drift_ppm": clock.drift_ppm,
         "found": found.mean(),
         "interval_error_ms": 1000 * np.abs(np.diff(theirs) - np.diff(twin))[pairs].mean(),
     }
