@@ -32,7 +32,7 @@ def diffusers_unet() -> nn.Module:
         sample_size=2048,
         in_channels=9,
         out_channels=2,
-        extra_in_channels=16,
+        extra_in_channels=64,  # the time embedding
         block_out_channels=(32, 32, 64, 64),
         down_block_types=("DownBlock1DNoSkip", "DownBlock1D", "DownBlock1D", "DownBlock1D"),
         up_block_types=("UpBlock1D", "UpBlock1D", "UpBlock1D", "UpBlock1DNoSkip"),

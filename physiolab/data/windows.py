@@ -8,10 +8,13 @@ __all__ = ['TASKS', 'MOST_BEATS', 'Preprocessing', 'Inputs', 'Windows', 'on_grid
 
 # %% ../../nbs/data/03_windows.ipynb #c2b60bcd
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import islice, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -186,13 +189,16 @@ def features(raw: np.ndarray, spec: Preprocessing) -> tuple[np.ndarray, np.ndarr
     """Network inputs and motion scores from (window, channel, span) pieces of an input stream."""
     if spec.task != "ecg":
         return zscore(raw), np.zeros(len(raw), np.float32)
+    x = np.zeros((len(raw), 7, raw.shape[-1]), raw.dtype)
+    x[:, 0] = zscore(raw[:, 0])
+    x[:, 1] = pulse_phase(x[:, 0], spec.rate)
+    if not raw[:, 2:].any():
+        return x, np.zeros(len(raw), np.float32)
     magnitude = np.linalg.norm(raw[:, 2:], axis=1)
     deviation = magnitude - magnitude[:, :1]
     mean, square = ndimage.uniform_filter1d(np.stack([deviation, deviation**2]), round(0.5 * spec.rate))
     derived = np.stack([magnitude, np.sqrt(np.maximum(square - mean**2, 0))], 1)
-    x = zscore(np.concatenate([raw, derived], 1))
-    for window in x:
-        window[1] = pulse_phase(window[0], spec.rate)
+    x[:, 2:] = zscore(np.concatenate([raw[:, 2:], derived], 1))
     return x, deviation.std(1)
 
 # %% ../../nbs/data/03_windows.ipynb #70279a9f
@@ -205,7 +211,7 @@ def _typical_beats(raw: np.ndarray, spec: Preprocessing) -> np.ndarray:
     return ((spread >= low) & (spread <= high)).all(1)
 
 # %% ../../nbs/data/03_windows.ipynb #3d4d726f
-def _cut_recording(recording: Recording, spec: Preprocessing, dropped: Counter) -> tuple[dict, np.ndarray]:
+def _cut_recording(recording: Recording, spec: Preprocessing) -> tuple[dict, np.ndarray, Counter]:
     target = recording["target"]
     length = round(min(channel.end for channel in recording.channels.values()) * spec.rate)
     stream = input_stream(recording.channels, spec, length)
@@ -219,7 +225,7 @@ def _cut_recording(recording: Recording, spec: Preprocessing, dropped: Counter) 
     whole = np.isfinite(raw).all((1, 2))
     spread = raw[:, -1].std(1)
     keep = whole & (spread > 1e-3 * spread[whole].mean()) if whole.any() else whole
-    dropped.update({"gap": int((~whole).sum()), "flat target": int((whole & ~keep).sum())})
+    dropped = Counter({"gap": int((~whole).sum()), "flat target": int((whole & ~keep).sum())})
     if not spec.stride and keep.any():
         typical = _typical_beats(raw[keep], spec)
         dropped["unusual beat"] += int((~typical).sum())
@@ -234,19 +240,27 @@ def _cut_recording(recording: Recording, spec: Preprocessing, dropped: Counter) 
             row[: len(inside)] = inside - begin
     x, motion = features(raw[:, :-1], spec)
     names = {"subject": np.full(len(x), recording.subject), "record": np.full(len(x), recording.name)}
-    return {"x": x, "motion": motion, "start": starts, "y": zscore(raw[:, -1:]), "beats": beats, **names}, stream
+    return (
+        {"x": x, "motion": motion, "start": starts, "y": zscore(raw[:, -1:]), "beats": beats, **names},
+        stream,
+        dropped,
+    )
 
 # %% ../../nbs/data/03_windows.ipynb #957ac36a
 def make_windows(recordings: Iterable[Recording], spec: Preprocessing) -> Windows:
-    """Windows from recordings whose channels are named by role, read one at a time."""
-    parts, streams, simulated = [], {}, False
+    """Windows from recordings whose channels are named by role. Four at a time are held, and cut side by side."""
+    parts, streams, simulated, waiting = [], {}, False, iter(recordings)
     dropped: Counter = Counter()
-    for recording in recordings:
-        part, stream = _cut_recording(recording, spec, dropped)
-        parts.append(part)
-        simulated |= recording.simulated
-        if spec.task == "ecg":
-            streams[recording.name] = stream
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        while batch := list(islice(waiting, 4)):
+            for recording, (part, stream, lost) in zip(
+                batch, pool.map(_cut_recording, batch, repeat(spec)), strict=True
+            ):
+                parts.append(part)
+                dropped.update(lost)
+                simulated |= recording.simulated
+                if spec.task == "ecg":
+                    streams[recording.name] = stream
     if not any(len(part["x"]) for part in parts):
         raise InputError(f"No usable window: the {spec.task} task needs {spec.span / spec.rate:g} s without a gap.")
     arrays: dict[str, Any] = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}

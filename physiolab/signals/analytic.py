@@ -22,14 +22,15 @@ def analytic_signal(x: Tensor) -> Tensor:
     """Complex analytic signal of a real (..., time) tensor."""
     length = x.shape[-1]
     spectrum = torch.fft.rfft(x)
-    bins = torch.arange(spectrum.shape[-1], device=x.device)
-    return torch.fft.ifft(spectrum * torch.where((bins == 0) | (2 * bins == length), 1, 2), n=length)
+    spectrum[..., 1 : (length + 1) // 2] *= 2
+    return torch.fft.ifft(spectrum, n=length)
 
 # %% ../../nbs/signals/04_analytic.ipynb #6c1303ac
 def hilbert(x: Tensor) -> tuple[Tensor, Tensor]:
     """Phase in (−π, π] and amplitude, each (..., time)."""
     z = analytic_signal(x)
-    return z.angle(), z.abs()
+    real, imaginary = z.real.contiguous(), z.imag.contiguous()  # several times faster than z.angle() and z.abs()
+    return torch.atan2(imaginary, real), torch.hypot(real, imaginary)
 
 # %% ../../nbs/signals/04_analytic.ipynb #db38bfc1
 def wrap(angle: Tensor) -> Tensor:

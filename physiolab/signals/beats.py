@@ -64,25 +64,31 @@ def qrs_centres(ecg: np.ndarray, fs: float) -> np.ndarray:
     return np.sort(times)
 
 # %% ../../nbs/signals/02_beats.ipynb #2a207193
-def pulse_peaks(ppg: np.ndarray, fs: float) -> np.ndarray:
-    """Sample indices of the peaks of a band-passed (time,) PPG."""
-    return signal.find_peaks(zscore(ppg), distance=0.3 * fs, prominence=0.5, wlen=round(4 * fs))[0]
+def _prominent(z: np.ndarray, fs: float) -> np.ndarray:
+    return signal.find_peaks(z, distance=0.3 * fs, prominence=0.5, wlen=round(4 * fs))[0]
 
 # %% ../../nbs/signals/02_beats.ipynb #00715672
+def pulse_peaks(ppg: np.ndarray, fs: float) -> np.ndarray:
+    """Sample indices of the peaks of a band-passed (time,) PPG."""
+    return _prominent(zscore(ppg), fs)
+
+# %% ../../nbs/signals/02_beats.ipynb #693d537f
 def upslopes(ppg: np.ndarray, fs: float) -> np.ndarray:
     """Times in seconds of the steepest rise before each pulse peak."""
     reach = round(0.12 * fs)
     return nearest_maximum(np.gradient(ppg), pulse_peaks(ppg, fs) - reach, reach) / fs
 
-# %% ../../nbs/signals/02_beats.ipynb #693d537f
+# %% ../../nbs/signals/02_beats.ipynb #b10d4998
 def pulse_phase(ppg: np.ndarray, fs: float) -> np.ndarray:
-    """0 to 1 between PPG peaks: 0 before the first, held after the last, all 0 with fewer than two."""
-    peaks = pulse_peaks(ppg, fs)
-    if len(peaks) < 2:
-        return np.zeros(len(ppg))
-    return np.interp(np.minimum(np.arange(len(ppg)), peaks[-1] - 1), peaks, np.arange(len(peaks))) % 1
+    """0 to 1 between the peaks of (..., time) PPG: 0 before the first, held after the last, 0 with fewer than two."""
+    rows, samples = zscore(np.atleast_2d(ppg)), np.arange(ppg.shape[-1])
+    cycles = np.zeros(rows.shape)
+    for row, z in zip(cycles, rows, strict=True):
+        if len(peaks := _prominent(z, fs)) > 1:
+            row[:] = np.interp(np.minimum(samples, peaks[-1] - 1), peaks, np.arange(len(peaks)))
+    return (cycles - np.floor(cycles)).reshape(ppg.shape)
 
-# %% ../../nbs/signals/02_beats.ipynb #0c475798
+# %% ../../nbs/signals/02_beats.ipynb #27f90e49
 def match(found: np.ndarray, truth: np.ndarray, tolerance: float) -> np.ndarray:
     """(pairs, 2) indices of a largest one-to-one matching of two sorted time lists, within `tolerance` seconds."""
     pairs, i, j = [], 0, 0
@@ -97,14 +103,14 @@ def match(found: np.ndarray, truth: np.ndarray, tolerance: float) -> np.ndarray:
             j += 1
     return np.array(pairs, int).reshape(-1, 2)
 
-# %% ../../nbs/signals/02_beats.ipynb #27f90e49
+# %% ../../nbs/signals/02_beats.ipynb #3d1f1742
 def nearest(times: np.ndarray, events: np.ndarray) -> np.ndarray:
     """For each time, the closest of the sorted `events`; infinity when there are none."""
     if not len(events):
         return np.full(np.shape(times), np.inf)
     return events[np.searchsorted((events[1:] + events[:-1]) / 2, times)]
 
-# %% ../../nbs/signals/02_beats.ipynb #3d1f1742
+# %% ../../nbs/signals/02_beats.ipynb #3b699d90
 def heart_rate(beats: np.ndarray) -> float:
     """Beats per minute from the mean interval; 0 with fewer than two beats."""
     return 60 * (len(beats) - 1) / float(beats[-1] - beats[0]) if len(beats) > 1 else 0.0
