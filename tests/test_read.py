@@ -8,6 +8,7 @@ import pytest
 from scipy.io import savemat
 
 from physiolab import InputError, read
+from physiolab.files.read import recordings_in
 
 T = np.arange(640) / 64
 TABLE = pd.DataFrame(
@@ -136,6 +137,10 @@ def test_real_device_files_are_read_and_translated(real, model, name, ppg_hz, ac
         assert axes[0].fs == pytest.approx(acc_hz, abs=0.05)
         assert np.nanmedian(np.linalg.norm([axis.values for axis in axes], axis=0)) == pytest.approx(1, abs=0.15)
     assert 45 < model.translate(recording).beats["heart_rate_bpm"].median() < 130
+
+
+def test_a_polar_session_counts_once_under_its_ppg_file(real):
+    assert [path.stem for path in recordings_in(real("formats") / "polar_sensor_logger")] == ["Polar_Sense_PPG"]
 
 
 def test_a_real_shimmer_export(real):

@@ -65,6 +65,11 @@ def test_an_unknown_name_lists_the_choices(cli, tmp_path, option, choice):
     assert not list(tmp_path.iterdir())
 
 
+def test_settings_that_build_no_network_are_refused(cli):
+    with pytest.raises(SystemExit, match=r"widths.*Check --set"):
+        cli(f"{QUICK} --out a --set", "network={}")
+
+
 def test_a_failed_fold_keeps_the_others(cli, tmp_path):
     broken = tmp_path / "a/simulated-pulse/cylinder/fold-0/model.safetensors"
     broken.parent.mkdir(parents=True)

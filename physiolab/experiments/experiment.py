@@ -106,8 +106,11 @@ class Experiment:
         done = replace(self, task=task, method=method, split=split, support=support, probes=tuple(self.probes))
         done = replace(done, dataset=str(self.data.path)) if isinstance(self.data, Manifest) else done
         if done.recipe().settings and self.options:
-            with torch.device("meta"):  # a bad value is refused now, not in every fold
-                done.recipe().build(TASKS[task])
+            try:
+                with torch.device("meta"):  # a bad value is refused now, not in every fold
+                    done.recipe().build(TASKS[task])
+            except (TypeError, IndexError, ZeroDivisionError, RuntimeError) as error:
+                raise InputError(f"No {method} can be built with {self.options} ({error}). Check --set.") from error
         return done
 
     def _has_a_minute(self, task: str) -> bool:

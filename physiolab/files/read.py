@@ -58,9 +58,9 @@ def recordings_in(path: str | Path) -> list[Path]:
         described = file.suffix == ".mat" and file.with_suffix(".hea").exists()
         if file.name in skipped or described or file.stem.lower() in ("readme", "license", "sha256sums"):
             continue
-        found.append(file)
-        if _head(file).lower().startswith(b"phone timestamp"):
-            skipped |= {sibling.name for sibling in devices.polar_files(file)}
+        parts = devices.polar_files(file) if _head(file).lower().startswith(b"phone timestamp") else [file]
+        found.append(parts[-1])  # of a Polar session's sensors, the PPG sorts last, and gives the name
+        skipped |= {part.name for part in parts}
     return found + [
         inner for entry in entries if entry.is_dir() and not entry.is_symlink() for inner in recordings_in(entry)
     ]
