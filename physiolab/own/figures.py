@@ -6,7 +6,6 @@
 __all__ = ['PIXELS', 'Picture', 'result_figure', 'recording_figure', 'pairing_figure']
 
 # %% ../../nbs/own/02_figures.ipynb #7ff9b832
-import io
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,9 +27,9 @@ class Picture(Figure):
     """A figure that shows itself in a notebook, and that pyplot does not keep alive in a script."""
 
     def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
-        return buffer.getvalue()
+        from physiolab.experiments.plots import as_png  # brings in pyplot, which saving a file does not need
+
+        return as_png(self)
 
 # %% ../../nbs/own/02_figures.ipynb #d17d78fd
 def _time_unit(seconds: float) -> tuple[float, str]:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..errors import InputError, require
 from ..experiments.scores import read_scores
-from ..experiments.statistics import by_person, table
+from ..experiments.statistics import LABELS, by_person, table
 
 # %% ../../nbs/studies/01_display.ipynb #5fc9afa4
 def explore(draw: Callable[..., None], **ranges: tuple[float, float, float]) -> None:
@@ -45,4 +45,4 @@ def means(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
 # %% ../../nbs/studies/01_display.ipynb #0ce55a67
 def shown(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     """Means with 95% intervals, as text."""
-    return table(scores, metrics).rename(index={"oracle": "oracle (uses the target)"}).droplevel(["task", "protocol"])
+    return table(scores, metrics).rename(index=LABELS).droplevel(["task", "protocol"])
