@@ -8,8 +8,10 @@ import pytest
 import physiolab
 from physiolab.data.recording import Recording
 from physiolab.data.simulate import simulate
-from physiolab.experiments.manifest import read_rows
+from physiolab.experiments.manifest import find_dataset, read_rows
+from physiolab.experiments.metrics import f1
 from physiolab.experiments.scores import read_scores
+from physiolab.signals.beats import r_peaks
 
 
 @pytest.fixture
@@ -66,6 +68,17 @@ def test_bad_manifests_are_refused(cli, files, rows, message):
     with pytest.raises(SystemExit, match=message):
         cli("train study.csv --out model.safetensors")
     assert not list(files.glob("model*"))
+
+
+def test_an_ecg_seconds_off_its_pulse_is_refused_until_the_manifest_asks_for_alignment(person, tmp_path):
+    np.savez(tmp_path / "a.npz", fs=250, ppg=person["ppg_wrist"].values, ecg=np.roll(person["ecg"].values, 1100))
+    (path := tmp_path / "study.csv").write_text("subject,file\nA,a.npz")
+    with pytest.raises(physiolab.InputError, match="Repeat the file"):
+        list(find_dataset(str(path)).recordings("ecg"))
+    path.write_text("subject,file,target_file\nA,a.npz,a.npz")
+    [recording] = find_dataset(str(path)).recordings("ecg")
+    ecg = recording["target"]
+    assert f1(ecg.start + r_peaks(ecg.values, ecg.fs), person.events["beats"], 0.1) > 0.95
 
 
 def test_a_manifest_with_a_misspelt_column_is_refused(tmp_path):

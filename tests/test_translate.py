@@ -115,8 +115,10 @@ def test_calibration_copes_with_latency_and_an_inverted_ecg(model, person, laten
 
 
 def test_an_ecg_that_is_seconds_off_in_the_same_file_is_aligned(model, person):
-    own = model.calibrate(Recording({"ppg": person["ppg_wrist"], "ecg": person["ecg"].delayed(4.4)}))
-    assert f1(times(own.translate(person)), person.events["beats"], 0.1) > 0.98
+    merged = Recording({"ppg": person["ppg_wrist"], "ecg": person["ecg"].delayed(4.4)})
+    for reference in (None, merged):
+        own = model.calibrate(merged, reference=reference)
+        assert f1(times(own.translate(person)), person.events["beats"], 0.1) > 0.98
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -198,6 +200,16 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(cli, save, person, tm
     with pytest.raises(SystemExit, match=message):
         cli(line)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_folder_never_replaces_a_file_beside_its_outputs(cli, save, person, tmp_path):
+    for name in ("raw", "out"):
+        (tmp_path / name).mkdir()
+    save("raw/a.csv", person.between(0, 10), ppg="ppg_wrist")
+    (tmp_path / "out/a.png").write_text("precious")
+    with pytest.raises(SystemExit, match="--overwrite"):
+        cli("translate raw --out out")
+    assert (tmp_path / "out/a.png").read_text() == "precious"
 
 
 def test_a_full_disk_leaves_nothing(cli, save, person, tmp_path, monkeypatch):

@@ -106,9 +106,10 @@ def _roles(row: dict[str, str], folder: Path, task: str) -> dict[str, Channel]:
         if row["target"] and task in ("ecg", "pulse"):
             other = other.assign({"ecg" if task == "ecg" else "ppg": row["target"]})
         target = align(own, other).retimed(target)
-    elif task == "ecg" and in_step(own, roles["source"], target) is not target:
+    checked = in_step(own, roles["source"], target) if task == "ecg" else target
+    if checked is not target and other is own:  # aligning uses the target, so the manifest must say so
         raise InputError("The ECG is seconds off the pulse. Repeat the file under `target_file`, to have it aligned.")
-    return roles | {"target": target}
+    return roles | {"target": checked}
 
 # %% ../../nbs/experiments/17_manifest.ipynb #146db739
 def _fingerprints(channel: Channel) -> set[bytes]:

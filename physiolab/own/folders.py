@@ -19,6 +19,7 @@ from ..experiments.checkpoint import locate_model
 from ..files.read import recordings_in
 from ..files.write import writer_for
 from .model import load_model
+from .result import output_files
 from ..storage import atomic
 
 # %% ../../nbs/own/07_folders.ipynb #bfe7cd36
@@ -63,7 +64,8 @@ def translate_folder(
     }
     record = out / "translate.json"
     resuming = record.exists() and json.loads(record.read_text()) == settings
-    if not resuming and not overwrite and (record.exists() or any(target.exists() for target in targets)):
+    taken = record.exists() or any(file.exists() for target in targets for file in output_files(target))
+    if taken and not resuming and not overwrite:
         raise InputError(f"{out} holds results made with other settings. Choose another --out, or pass --overwrite.")
     if not resuming and record.exists():  # a mix of old and new results must never be resumed as one job
         record.write_text("null")

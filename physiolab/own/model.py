@@ -144,7 +144,7 @@ class Model:
             raise InputError("The target is also an input. Name another with --channel target=NAME.")
         if other is not own:
             target = align(own, other).retimed(target)
-        elif self.output == "ecg":
+        if self.output == "ecg":
             target = in_step(own, roles["source"], target)
         if self.checkpoint.upright:
             roles = self._turned(roles, pulse_stream(own, roles["source"]))
