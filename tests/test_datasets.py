@@ -38,7 +38,18 @@ def test_scg_query_beats_come_after_the_support_and_share_no_sample():
 
 @pytest.mark.parametrize(
     ("name", "records", "people"),
-    [("troika", 12, 7), ("bidmc", 53, 46), ("challenge2015", 30, 23), ("vhd", 36, 36), ("senssmarttech", 338, 32)],
+    [
+        ("troika", 12, 7),
+        ("bidmc", 53, 46),
+        ("challenge2015", 248, 241),
+        ("perform_af", 15, 15),
+        ("bami", 12, 12),
+        ("galaxyppg", 2, 2),
+        ("welltory", 10, 10),
+        ("wrist_exercise", 5, 3),
+        ("vhd", 36, 36),
+        ("senssmarttech", 338, 32),
+    ],
 )
 def test_loaders_group_records_by_person(real, name, records, people):
     subjects = [recording.subject for recording in DATASETS[name].load(real(name))]

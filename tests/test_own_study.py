@@ -88,8 +88,9 @@ def test_a_manifest_with_a_misspelt_column_is_refused(tmp_path):
 
 
 def test_fine_tuning_refuses_test_people_whom_the_weights_have_met(cli):
+    cli("train simulated --task pulse --method direct --steps 2 --no-folds --out met.safetensors")
     with pytest.raises(SystemExit, match="would leak"):
-        cli("run --dataset simulated --init ppg2ecg --out run")
+        cli("run --dataset simulated --task pulse --init met.safetensors --out run")
 
 
 def test_inspect_reports_rate_gaps_and_quality(cli, save, person, tmp_path):

@@ -14,7 +14,7 @@ from typer import Argument, Context, Option
 
 from .options import Device, Init, Jobs, Out, Overwrite, Seed, Settings, Size, Steps, Task, settings
 
-# %% ../../nbs/cli/03_experiments.ipynb #6dcf094a
+# %% ../../nbs/cli/03_experiments.ipynb #ae7757da
 def demo(out: Annotated[Path, Option(help="Where to write the result.")] = Path("runs/demo"), jobs: Jobs = 0) -> None:
     """Train both flows on simulated people, write a report, and try the bundled model."""
     from physiolab.data.simulate import simulate
@@ -25,13 +25,13 @@ def demo(out: Annotated[Path, Option(help="Where to write the result.")] = Path(
     ecg = runner.plan(Experiment("simulated", "beatflow", "ecg", steps=1000, support=0), folds=["0"])
     pulse = runner.plan(Experiment("simulated", "cylinder", "pulse", steps=400), folds=["0"])
     runner.run(sorted(ecg + pulse, key=lambda experiment: not experiment.steps), out, jobs)
-    stranger = simulate(seed=1000)  # the bundled model has met the first forty
+    stranger = simulate(seed=1000)
     result = load_model().calibrate(stranger).translate(stranger)
     result.save(out / "simulated_ecg.csv", overwrite=True)
     print(f"The bundled model, calibrated on a simulated stranger: {out / 'simulated_ecg.png'}")
     report(out)
 
-# %% ../../nbs/cli/03_experiments.ipynb #69d4e5a9
+# %% ../../nbs/cli/03_experiments.ipynb #4092b11d
 def list_datasets(context: Context) -> None:
     """List the known datasets, and which are on disk."""
     if context.invoked_subcommand:
@@ -42,7 +42,7 @@ def list_datasets(context: Context) -> None:
     print(f"Data folder (PHYSIOLAB_DATA): {data_dir()}")
     for name, dataset in DATASETS.items():
         state = "built in" if not dataset.origin else "on disk" if dataset.files() else f"missing: {dataset.origin}"
-        print(f"{name:15}{', '.join(dataset.tasks):30}{dataset.about:38}{state}")
+        print(f"{name:15}{', '.join(dataset.tasks) or 'reference beats only':30}{dataset.about:38}{state}")
 
 # %% ../../nbs/cli/03_experiments.ipynb #664b9b76
 def fetch(name: Annotated[str, Argument(help="bidmc, senssmarttech, challenge2015, dalia or wesad.")]) -> None:
@@ -114,10 +114,11 @@ def train(
     page = train_model(experiment, out, folds, jobs, device, overwrite)
     print(f"Wrote {out}" + (f" and {page}" if page else ""))
 
-# %% ../../nbs/cli/03_experiments.ipynb #8534e7fb
+# %% ../../nbs/cli/03_experiments.ipynb #7bc5862f
 def reproduce(
     study: Annotated[
-        str, Argument(help="troika, finger, beats-first, cross-site, learning-rates, outside or a bundled model.")
+        str,
+        Argument(help="troika, finger, beats-first, cross-site, learning-rates, outside, trust or a bundled model."),
     ],
     out: Annotated[Path, Option(help="The run folder.")] = Path("runs/published"),
     results: Annotated[Path, Option(help="Where the scores go.")] = Path("nbs/results"),

@@ -47,7 +47,7 @@ def inspect(
         recording_figure(recording, table).savefig(scratch)
     print(table.to_json(orient="index") if as_json else f"{table.round(3).to_string(na_rep='')}\nWrote {plot}")
 
-# %% ../../nbs/cli/02_recordings.ipynb #cd1501ee
+# %% ../../nbs/cli/02_recordings.ipynb #fea343e6
 def translate(
     file: Annotated[Path, Argument(help="A recording, or a folder of them.", show_default=False)],
     out: Annotated[
@@ -85,10 +85,10 @@ def translate(
         bar.set_description("writing")
         bar.update()
         result.save(out, overwrite)
-    print(f"{len(result.signal) / result.fs:.0f} s, {result.coverage:.0%} usable, {len(result.beats)} beats.")
+    print(result.summary())
     print("Wrote", ", ".join(map(str, [out, *companions(out)])))
 
-# %% ../../nbs/cli/02_recordings.ipynb #15b9c083
+# %% ../../nbs/cli/02_recordings.ipynb #b990e85b
 def calibrate(
     file: File,
     out: Out,
@@ -96,7 +96,7 @@ def calibrate(
     fs: Rate = None,
     channel: Channels = None,
     seconds: Annotated[float, Option(help="How much to use.")] = 60,
-    start: Annotated[float, Option(help="From this second on.")] = 0,
+    start: Annotated[float | None, Option(help="From this second on. Default: the cleanest stretch.")] = None,
     reference: Annotated[Path | None, Option(help="The ECG or target, if another device recorded it.")] = None,
     reference_fs: Annotated[float | None, Option(help="Like --fs, for the reference.")] = None,
     reference_channel: Annotated[list[str] | None, Option(help="Like --channel, for the reference.")] = None,

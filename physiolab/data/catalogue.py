@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CACHE_VERSION', 'MOTION', 'DATASETS', 'Dataset', 'save_windows', 'load_windows', 'simulated_windows']
 
-# %% ../../nbs/data/07_catalogue.ipynb #1fa23997
+# %% ../../nbs/data/07_catalogue.ipynb #6ca58bd1
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -14,18 +14,18 @@ from pathlib import Path
 
 import numpy as np
 
-from . import public, wearable
+from . import public, wearable, wrists
 from .recording import ACC, Recording
 from .simulate import simulate
 from .windows import TASKS, Windows, make_windows
 from ..errors import InputError, choose
 from ..storage import atomic, cache_dir, data_dir
 
-# %% ../../nbs/data/07_catalogue.ipynb #c5d7f13b
-CACHE_VERSION = 1  # raise it when a loader, the simulator or the cutting changes
+# %% ../../nbs/data/07_catalogue.ipynb #ab9cdbb1
+CACHE_VERSION = 2  # raise it when a loader, the simulator or the cutting changes
 MOTION = {axis: axis for axis in ACC}
 
-# %% ../../nbs/data/07_catalogue.ipynb #885c92de
+# %% ../../nbs/data/07_catalogue.ipynb #809c803f
 @dataclass(frozen=True)
 class Dataset:
     """A source of recordings.
@@ -33,7 +33,8 @@ class Dataset:
     Attributes
     ----------
     load : yields recordings from the dataset's folder
-    tasks : for each task, the channel of each role; the first task is the default
+    tasks : for each task, the channel of each role; the first task is the default. A set without a task has only
+        reference beats, and serves to test models
     origin : where a user gets the data; empty when it is built in
     ecg_split : how people are split for the `ecg` task; cross-site tasks use the cylinder paper's splits
     aligned : whether clocks were aligned with the help of the target, which its scores then say
@@ -62,19 +63,26 @@ class Dataset:
         """The default split of a task."""
         return self.ecg_split if task == "ecg" else "paper"
 
-    def recordings(self, task: str) -> Iterator[Recording]:
-        """Recordings whose channels are named by their role in `task`."""
-        roles, found = choose(f"{self.name} task", task, self.tasks), False
+    def everything(self) -> Iterator[Recording]:
+        """Every recording, with the loader's channel names."""
         if (self.folder / ".incomplete").exists():
             raise InputError(f"{self.folder} is only partly fetched. Run: physiolab datasets fetch {self.name}")
+        found = False
         for recording in self.load(self.folder):
             found = True
-            yield replace(recording, channels={role: recording[name] for role, name in roles.items()})
+            yield recording
         if not found:
             raise InputError(
                 f"No {self.name} data in {self.folder}. Get it from {self.origin} and put it there, "
                 "or set PHYSIOLAB_DATA to the folder that holds it."
             )
+
+    def recordings(self, task: str) -> Iterator[Recording]:
+        """The recordings that have the channels of `task`, which are named by their role in it."""
+        roles = choose(f"{self.name} task", task, self.tasks)
+        for recording in self.everything():
+            if set(roles.values()) <= set(recording.channels):
+                yield replace(recording, channels={role: recording[name] for role, name in roles.items()})
 
     def fingerprint(self, task: str) -> str:
         """Changes whenever the windows of `task` would."""
@@ -113,7 +121,7 @@ def load_windows(path: Path) -> Windows:
 def _scg_tasks(source: str, target: str, ecg: str) -> dict[str, dict[str, str]]:
     return {task: {"source": source, "target": target, "ecg": ecg} for task in ("scg", "scg-sliding")}
 
-# %% ../../nbs/data/07_catalogue.ipynb #0146d003
+# %% ../../nbs/data/07_catalogue.ipynb #8697c5c9
 DATASETS = {
     dataset.name: dataset
     for dataset in (
@@ -161,9 +169,9 @@ DATASETS = {
         ),
         Dataset(
             "challenge2015",
-            "PPG and arterial pressure",
+            "PPG, ECG and arterial pressure",
             public.challenge2015,
-            {"pulse": {"source": "PLETH", "target": "ABP", "ecg": "II"}},
+            {"pulse": {"source": "PLETH", "target": "ABP", "ecg": "II"}, "ecg": {"source": "PLETH", "target": "ecg"}},
             "https://physionet.org/content/challenge-2015/1.0.0/ (physiolab datasets fetch challenge2015)",
         ),
         Dataset(
@@ -172,6 +180,27 @@ DATASETS = {
             public.vhd,
             _scg_tasks("Gyro_Y", "Accel_LN_Z", "ECG_LLRA"),
             "https://doi.org/10.5281/zenodo.5279448 (the *-Vectors.mat files)",
+        ),
+        Dataset(
+            "perform_af",
+            "finger PPG in atrial fibrillation",
+            public.perform_af,
+            {"ecg": {"source": "ppg", "target": "ecg"}},
+            "https://doi.org/10.5281/zenodo.6807402 (the WFDB files)",
+        ),
+        Dataset("bami", "wrist PPG on a treadmill", wrists.bami, {}, "https://github.com/hooseok/BAMI1"),
+        Dataset(
+            "galaxyppg", "a smartwatch in daily tasks", wrists.galaxyppg, {}, "https://doi.org/10.5281/zenodo.14635823"
+        ),
+        Dataset(
+            "welltory", "a phone's camera", wrists.welltory, {}, "https://github.com/Welltory/welltory-ppg-dataset"
+        ),
+        Dataset(
+            "wrist_exercise",
+            "weak wrist PPG under exercise",
+            wrists.wrist_exercise,
+            {},
+            "https://physionet.org/content/wrist/1.0.0/ (as EDF)",
         ),
         Dataset(
             "dalia",

@@ -6,7 +6,7 @@
 __all__ = ['TASKS', 'MOST_BEATS', 'Preprocessing', 'Inputs', 'Windows', 'on_grid', 'companions_of_ppg', 'input_stream',
            'long_stream', 'cut', 'features', 'make_windows']
 
-# %% ../../nbs/data/03_windows.ipynb #c2b60bcd
+# %% ../../nbs/data/03_windows.ipynb #38d989d1
 import hashlib
 import os
 from collections import Counter
@@ -24,7 +24,7 @@ from .recording import ACC, Channel, Recording
 from ..errors import InputError
 from ..signals.beats import pulse_phase, r_peaks
 from ..signals.filters import Band, condition, zscore
-from ..signals.quality import without_flat
+from ..signals.quality import without_flat, without_jumps
 
 # %% ../../nbs/data/03_windows.ipynb #0e6cd555
 @dataclass(frozen=True)
@@ -163,10 +163,11 @@ def input_stream(roles: Mapping[str, Channel], spec: Preprocessing, length: int)
     second = optional("source2", spec.source_band) if "source2" in roles else source
     return np.stack([source, second, *map(optional, ACC)])
 
-# %% ../../nbs/data/03_windows.ipynb #aea0014c
+# %% ../../nbs/data/03_windows.ipynb #bfbb5483
 def long_stream(roles: Mapping[str, Channel], spec: Preprocessing, first: int, last: int) -> np.ndarray:
     """Samples `first` to `last` of the input stream of a long recording, with flat stretches of the source as gaps.
 
+    A PPG also loses its glitches and steps.
     Ten minutes are filtered at a time, with 32 s to spare on each side, so memory is bounded and joins leave no trace.
     """
     spare, piece = round(32 * spec.rate), round(640 * spec.rate)
@@ -176,6 +177,8 @@ def long_stream(roles: Mapping[str, Channel], spec: Preprocessing, first: int, l
         begin, end = (start - spare) / spec.rate, (stop + spare) / spec.rate
         parts = {role: channel.between(begin, end).delayed(-begin) for role, channel in roles.items()}
         parts["source"] = replace(parts["source"], values=without_flat(parts["source"].values, parts["source"].fs))
+        for role in {"source", "source2"} & set(parts) if spec.task in ("ecg", "pulse") else ():
+            parts[role] = replace(parts[role], values=without_jumps(parts[role].values, parts[role].fs))
         out[:, start - first : stop - first] = input_stream(parts, spec, stop - start + 2 * spare)[:, spare:-spare]
     return out
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'WEIGHTS', 'locate_model', 'Checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #1d0d3b40
+# %% ../../nbs/experiments/05_checkpoint.ipynb #c0aa3b1e
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import resources
@@ -16,13 +16,14 @@ from safetensors.torch import load_file, save_file
 
 from ..data.windows import Preprocessing
 from ..errors import InputError, choose
+from .migrations import beats_first_from_format_1
 from .presets import Recipe
 from .training import Training
 from ..methods.method import Method
 from ..storage import atomic
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #ebb3e891
-FORMAT = 1
+# %% ../../nbs/experiments/05_checkpoint.ipynb #4f876501
+FORMAT = 2
 WEIGHTS = Path(str(resources.files("physiolab"))) / "weights"
 
 # %% ../../nbs/experiments/05_checkpoint.ipynb #e4827a95
@@ -65,7 +66,7 @@ class Checkpoint:
         with atomic(path) as scratch:
             save_file(tensors, scratch, {"physiolab": json.dumps(about)})
 
-# %% ../../nbs/experiments/05_checkpoint.ipynb #e59c5595
+# %% ../../nbs/experiments/05_checkpoint.ipynb #356f83d0
 def load_checkpoint(path: str | Path) -> Checkpoint:
     """Rebuild a method on the CPU, ready to predict."""
     try:
@@ -75,13 +76,15 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
             raise InputError(
                 f"{path} has checkpoint format {version}; this physiolab reads {FORMAT}. Upgrade physiolab."
             )
-        stored, spec = about.pop("recipe"), about.pop("preprocessing")
+        stored, spec, tensors = about.pop("recipe"), about.pop("preprocessing"), load_file(path)
+        if version == 1 and stored["kind"] == "BeatsFirst":
+            beats_first_from_format_1(stored["settings"], tensors)
         recipe = Recipe(
             stored["kind"], stored["settings"], Training(**stored["training"]), Training(**stored["adaptation"])
         )
         bands = {name: tuple(value) for name, value in spec.items() if name.endswith("band")}
         method = recipe.build(Preprocessing(**spec | bands))
-        method.load_state_dict(load_file(path))
+        method.load_state_dict(tensors)
         checkpoint = Checkpoint(recipe=recipe, method=method.eval(), **about)
     except (SafetensorError, KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is not a whole physiolab checkpoint. Copy it again, or train it again.") from error

@@ -40,7 +40,7 @@ def _windows(dataset: str, task: str, fingerprint: str) -> Windows:
     """Consecutive folds in one process share their windows."""
     return find_dataset(dataset).windows(task)
 
-# %% ../../nbs/experiments/07_experiment.ipynb #83ffc10d
+# %% ../../nbs/experiments/07_experiment.ipynb #08c8b24a
 @dataclass(frozen=True)
 class Experiment:
     """One method on one fold of one dataset. Empty or None means the default of the dataset, task or method.
@@ -82,6 +82,10 @@ class Experiment:
 
     def resolved(self) -> "Experiment":
         """With every default filled in and every name checked."""
+        if not self.data.tasks:
+            raise InputError(
+                f"{self.data.name} has no target waveform to train on. It serves `physiolab reproduce trust`."
+            )
         task = self.task or next(iter(self.data.tasks))
         choose(f"{self.data.name} task", task, self.data.tasks)
         choose("validation", self.validation, {"subjects": 0, "windows": 0})

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['TRAVEL_S', 'bundled_tracker', 'pulse_stream', 'heartbeats', 'drift_per_subject', 'Pairing', 'in_step', 'align']
 
-# %% ../../nbs/experiments/16_pairing.ipynb #865f702e
+# %% ../../nbs/experiments/16_pairing.ipynb #fbaa0c89
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
+from ..beats_first.examples import EVERY
 from ..beats_first.front_end import RATE
 from ..beats_first.method import BeatsFirst
-from ..beats_first.tracker import EVERY
 from ..data.recording import Channel, Recording
 from ..data.windows import TASKS, Windows, companions_of_ppg, long_stream
 from ..errors import InputError
@@ -111,16 +111,16 @@ class Pairing:
         values = np.interp(position[inside], np.arange(len(channel.values)), channel.values)
         return replace(channel, values=values, start=float(grid[inside.argmax()]))
 
-# %% ../../nbs/experiments/16_pairing.ipynb #1a690195
-def in_step(recording: Recording, pulse: Channel, ecg: Channel) -> Channel:
-    """The ECG, retimed if its beats show it to be further off the pulse than any device's latency explains.
+# %% ../../nbs/experiments/16_pairing.ipynb #0acf36a2
+def in_step(recording: Recording, pulse: Channel, ecg: Channel, seconds: float = 600) -> Channel:
+    """The ECG, retimed if its first `seconds` show it to be further off the pulse than any device's latency explains.
 
     Some files merge two devices without aligning them, and a steady heart would then be paired with the wrong beats.
     """
     first = replace(recording, channels=companions_of_ppg(recording) | {"pulse": replace(pulse, kind="ppg")})
-    second, end = Recording({"ecg": replace(ecg, kind="ecg")}), max(pulse.start, ecg.start) + 600
+    second, end = Recording({"ecg": replace(ecg, kind="ecg")}), max(pulse.start, ecg.start) + seconds
     fit = align_beats(*(heartbeats(each.between(0, end))[1] for each in (first, second)))
-    if fit.problem or LAGS[0] < -fit.offset_s < LAGS[-1]:
+    if fit.problem or LAGS[0] < -fit.curve[1].max() <= -fit.curve[1].min() < LAGS[-1]:
         return ecg
     return align(first, second).retimed(ecg)
 

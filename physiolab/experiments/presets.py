@@ -145,14 +145,14 @@ def _ecg_rivals(paper: bool) -> dict[str, Recipe]:
     sized = {name: r.trained(batch=7) if name.startswith("attnseq") else r.but(crop=512) for name, r in rivals.items()}
     return {name: replace(recipe, adaptation=COMPACT_ADAPTATION) for name, recipe in sized.items()}
 
-# %% ../../nbs/experiments/04_presets.ipynb #b8d10406
+# %% ../../nbs/experiments/04_presets.ipynb #00441ef4
 def _beats_first(paper: bool) -> Recipe:
     """Ours has no published size; `paper` is the same design with a GPU's budget."""
     tracker = dict(widths=[96, 128] if paper else [48, 64], dilations=[1, 2, 4, 8, 16, 1, 2, 4], stride=2)
     drawer = dict(
-        network=dict(widths=[32], dilations=[1, 2, 4], stride=4, time_width=16), crop=256, steps=2, start_noise=0.3
+        network=dict(widths=[32], dilations=[1, 2, 4, 8], stride=4, time_width=16), crop=256, steps=2, start_noise=0.3
     )
-    settings = dict(tracker=dict(network=tracker, pool=40000 if paper else 8000, stiffness=0.4), drawer=drawer)
+    settings = dict(tracker=dict(network=tracker, pool=40000 if paper else 8000), drawer=drawer)
     training = (
         Training(steps=20000, batch=64, lr=3e-3, decay=0.1)
         if paper

@@ -145,7 +145,7 @@ def validate(method: Method, examples: Batch, training: Training, size: int) -> 
     method.train()
     return float(losses.mean())
 
-# %% ../../nbs/experiments/02_training.ipynb #2c468ab3
+# %% ../../nbs/experiments/02_training.ipynb #216de3f4
 def fit(
     method: Method,
     train: Windows,
@@ -162,8 +162,8 @@ def fit(
     history: list[dict[str, Any]] = []
     total = training.total_steps(len(train)) if list(method.parameters()) else 0
     if total:
+        held = None if validation is None else method.eval().examples(validation)
         stepper = Stepper(method.train(), method.examples(train), training, total, seed)
-        held = None if validation is None else method.examples(validation)
         best: dict[str, Tensor] = {}
         if resume and resume.exists():
             saved = load_file(resume)

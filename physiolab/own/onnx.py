@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'MOST_EVALUATIONS', 'Graph', 'export_onnx']
 
-# %% ../../nbs/own/08_onnx.ipynb #2534f434
+# %% ../../nbs/own/08_onnx.ipynb #68b6f61f
 import json
 import logging
 import warnings
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
+from ..beats_first.drawing import INPUTS
 from ..beats_first.front_end import FEATURES
 from ..beats_first.method import BeatsFirst
 from ..errors import InputError, require
@@ -28,7 +29,7 @@ from ..storage import atomic, check_free
 TOLERANCE = 1e-3
 MOST_EVALUATIONS = 32
 
-# %% ../../nbs/own/08_onnx.ipynb #9258d1e2
+# %% ../../nbs/own/08_onnx.ipynb #9c8be72b
 class Graph(nn.Module):
     """What is exported: a method's networks from encoded inputs to outputs."""
 
@@ -45,7 +46,7 @@ class Graph(nn.Module):
         """Random inputs by name; `size` sets their batch, or for `beats-first` their length."""
         generator = Generator().manual_seed(size)
         if isinstance(self.method, BeatsFirst):
-            shapes = {"features": (1, FEATURES, 256 * size), "sketch": (1, 3, 1024 * size)}
+            shapes = {"features": (1, FEATURES, 256 * size), "sketch": (1, INPUTS, 1024 * size)}
             return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
         channels = 7 if self.method.spec.task == "ecg" else 2
         return {

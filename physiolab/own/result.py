@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['companions', 'output_files', 'check_output', 'beat_table', 'Result']
 
-# %% ../../nbs/own/01_result.ipynb #8d4e544c
-from dataclasses import dataclass
+# %% ../../nbs/own/01_result.ipynb #80e7f313
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ import pandas as pd
 from ..data.recording import Channel
 from ..files.write import writer_for
 from ..signals.filters import spans
+from ..signals.rhythm import IRREGULAR, rhythm_of
 from ..storage import atomic, check_free
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def check_output(path: str | Path, overwrite: bool = False) -> None:
     writer_for(Path(path))
     check_free(output_files(Path(path)), overwrite)
 
-# %% ../../nbs/own/01_result.ipynb #287c959d
+# %% ../../nbs/own/01_result.ipynb #2212db8a
 def beat_table(times: np.ndarray, confidence: np.ndarray, empty: np.ndarray, fs: float) -> pd.DataFrame:
     """The beats that lie where the (time,) mask `empty` is False, each with the interval since the one before."""
     index = np.floor(times * fs).astype(int)
@@ -45,9 +47,11 @@ def beat_table(times: np.ndarray, confidence: np.ndarray, empty: np.ndarray, fs:
     intervals = np.diff(times[kept], prepend=np.nan)
     intervals[np.diff(np.searchsorted(spans(empty)[:, 0], index[kept]), prepend=0) > 0] = np.nan
     columns = {"time_s": times[kept], "confidence": confidence[kept], "interval_s": intervals}
-    return pd.DataFrame(columns | {"heart_rate_bpm": 60 / np.maximum(intervals, 1e-3)})
+    return pd.DataFrame(
+        columns | {"heart_rate_bpm": 60 / np.maximum(intervals, 1e-3), "irregular": rhythm_of(times[kept]) == IRREGULAR}
+    )
 
-# %% ../../nbs/own/01_result.ipynb #6ec9890c
+# %% ../../nbs/own/01_result.ipynb #b1ea8914
 @dataclass(frozen=True, eq=False)
 class Result:
     """A reconstructed signal on the input's clock. It is not for diagnosis.
@@ -55,10 +59,12 @@ class Result:
     Attributes
     ----------
     name : `ecg`, `pulse`, `scg` or `waveform`
-    signal : (time,) in standard deviations; NaN where there was no usable input
+    signal : (time,) in standard deviations; NaN where the input cannot be trusted
     confidence : (time,) from 0 to 1
-    beats : `time_s`, `confidence`, `interval_s` and `heart_rate_bpm`; R peaks for an ECG, otherwise the source's beats
+    beats : `time_s`, `confidence`, `interval_s`, `heart_rate_bpm` and `irregular`; R peaks for an ECG, otherwise the
+        source's beats
     source : the channel that was translated
+    left_out : the seconds that are empty, by reason
     """
 
     name: str
@@ -67,11 +73,22 @@ class Result:
     fs: float
     beats: pd.DataFrame
     source: Channel
+    left_out: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def coverage(self) -> float:
-        """The share of the recording that had usable input."""
+        """The share of the recording that was trusted."""
         return float(np.isfinite(self.signal).mean())
+
+    def summary(self) -> str:
+        """How much was trusted, and why the rest was not."""
+        seconds, irregular = len(self.signal) / self.fs, self.beats["irregular"].sum()
+        lines = [f"{seconds:.0f} s, {self.coverage:.0%} usable, {len(self.beats)} beats."]
+        if reasons := [f"{lost:.0f} s {reason}" for reason, lost in self.left_out.items() if lost >= 0.5]:
+            lines.append(f"Left empty: {'; '.join(reasons)}.")
+        if irregular:
+            lines.append(f"{irregular} beats lie in stretches of irregular intervals. That is no diagnosis.")
+        return "\n".join(lines)
 
     def to_frame(self) -> pd.DataFrame:
         """Columns `time_s`, the signal, and `confidence`."""

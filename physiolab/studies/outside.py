@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['against_bpm_files', 'against_wristband', 'judged_beats', 'by_confidence']
 
-# %% ../../nbs/studies/02_outside.ipynb #ab477f41
+# %% ../../nbs/studies/02_outside.ipynb #bde13324
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy.io import loadmat
 
+from ..beats_first.examples import EVERY
 from ..beats_first.method import BeatsFirst, NotTheSameHeart
 from ..beats_first.timing import TOLERANCE_S
-from ..beats_first.tracker import EVERY
 from ..data.catalogue import DATASETS
 from ..data.folds import support_and_query
 from ..data.windows import Windows

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOBS', 'reproduce']
 
-# %% ../../nbs/studies/03_reproduce.ipynb #c13e0299
+# %% ../../nbs/studies/03_reproduce.ipynb #6a448388
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,10 @@ from ..experiments.pairing import bundled_tracker
 from ..experiments.runner import run
 from ..experiments.scores import read_scores, write_scores
 from ..own.bundled import BUNDLES, build
+from ..own.model import load_model
 from ..storage import data_dir
 from . import outside
+from .trust import trust_scores, trust_text
 
 # %% ../../nbs/studies/03_reproduce.ipynb #fe54650f
 def _folds(study: str, out: Path, results: Path, jobs: int) -> Path:
@@ -32,11 +34,13 @@ def _folds(study: str, out: Path, results: Path, jobs: int) -> Path:
     published.publish(pd.concat(read_scores(e.folder(out) / "scores.csv") for e in experiments), results / name)
     return results / name
 
-# %% ../../nbs/studies/03_reproduce.ipynb #3fd777e6
+# %% ../../nbs/studies/03_reproduce.ipynb #0ebfaa3b
 def _bundle(name: str, out: Path, results: Path, jobs: int) -> Path:
-    checkpoint, scores = build(name)
+    resume = out / f"{name}.resume.safetensors"
+    checkpoint, scores = build(name, resume)
     checkpoint.save(WEIGHTS / f"{name}.safetensors")
     published.publish(scores, results / "bundled.csv")
+    resume.unlink()
     return WEIGHTS / f"{name}.safetensors"
 
 # %% ../../nbs/studies/03_reproduce.ipynb #dc0f5a69
@@ -64,11 +68,19 @@ def _outside(out: Path, results: Path, jobs: int) -> Path:
         write_scores(pd.DataFrame(map(outside.against_wristband, wristbands)), results / "wristband.csv")
     return results
 
-# %% ../../nbs/studies/03_reproduce.ipynb #4f98f039
+# %% ../../nbs/studies/03_reproduce.ipynb #00e35f28
+def _trust(out: Path, results: Path, jobs: int) -> Path:
+    scores = trust_scores(load_model())
+    write_scores(scores, results / "trust.csv")
+    print(trust_text(scores))
+    return results / "trust.csv"
+
+# %% ../../nbs/studies/03_reproduce.ipynb #b8e15d70
 JOBS: dict[str, Callable[[Path, Path, int], Path]] = {
     **{study: partial(_folds, study) for study in published.STUDIES},
     "learning-rates": _rates,
     "outside": _outside,
+    "trust": _trust,
     **{name: partial(_bundle, name) for name in BUNDLES},
 }
 
