@@ -7,9 +7,9 @@ import pytest
 
 from physiolab import InputError, align
 from physiolab.data import public
-from physiolab.data.recording import Recording
 from physiolab.data.simulate import simulate
 from physiolab.signals.align import align_beats
+from physiolab.signals.recording import Recording
 
 
 def on_another_clock(channel, offset, ppm):

@@ -13,7 +13,7 @@ from physiolab.data.catalogue import DATASETS, simulated_windows
 from physiolab.data.folds import check_disjoint, make_folds, support_and_query
 from physiolab.data.simulate import simulate
 from physiolab.errors import InputError
-from physiolab.experiments.pairing import drift_per_subject
+from physiolab.inference.pairing import drift_per_subject
 from physiolab.signals.filters import resample
 
 

@@ -9,11 +9,12 @@ import torch
 
 from physiolab.data.catalogue import DATASETS, simulated_windows
 from physiolab.data.simulate import simulate
-from physiolab.data.windows import TASKS, make_windows
-from physiolab.experiments.checkpoint import Checkpoint, load_checkpoint
-from physiolab.experiments.evaluate import predictions
-from physiolab.experiments.presets import controls, recipes
-from physiolab.experiments.training import Stepper, Training, fit, validate
+from physiolab.data.tasks import TASKS
+from physiolab.data.windows import make_windows
+from physiolab.evaluation.evaluate import predictions
+from physiolab.training.checkpoint import Checkpoint, load_checkpoint
+from physiolab.training.fit import Stepper, Training, fit, validate
+from physiolab.training.presets import recipes
 
 windows_of = cache(lambda task: simulated_windows(task, people=2, seconds=30))
 EVERY = [(task, name) for task in ("ecg", "pulse") for name in recipes(task)]
@@ -31,7 +32,7 @@ def stranger(task, target_seed):
 
 def build(task, name):
     recipe = recipes(task)[name]
-    if recipe.kind == "BeatsFirst":
+    if name == "beats-first":
         recipe = recipe.but(tracker=recipe.settings["tracker"] | {"pool": 60})
     torch.manual_seed(0)
     return recipe, recipe.build(TASKS[task])
@@ -41,16 +42,16 @@ def build(task, name):
 def test_contract(task, name, tmp_path):
     (recipe, method), windows = build(task, name), windows_of(task)
     training = replace(recipe.training, steps=40, batch=8, lr=5e-3, checks=1)
-    if name in controls(task):
+    if name in TASKS[task].controls:
         fit(method, windows, windows, training)
     else:
         held = method.examples(windows)
-        if recipe.kind == "CardioGAN":  # its paired error need not fall, so its generators' own loss is the test
+        if name == "cardiogan":  # its paired error need not fall, so its generators' own loss is the test
             loss = lambda: method.opposed_losses(held)[0].mean().item()  # noqa: E731
         else:
             loss = lambda: validate(method, held, training, 32)  # noqa: E731
         before = loss()
-        fit(method, windows, windows, training, progress=False)
+        fit(method, windows, windows, training, progress=False, varied=recipe.augmentation)
         assert loss() < 0.95 * before
 
     Checkpoint(name, recipe, method).save(tmp_path / "model.safetensors")
@@ -58,12 +59,12 @@ def test_contract(task, name, tmp_path):
     true, altered = stranger(task, 7), stranger(task, 8)
     shared = np.intersect1d(true.start, altered.start)[:2]  # the SCG protocol rejects beats by their target too
     true, altered = (w.select(np.isin(w.start, shared)) for w in (true, altered))
-    first, second = (next(predictions(m, w, 0, training)).values for m, w in ((method, true), (loaded, altered)))
+    first, second = (next(predictions(m, w, 0, recipe)).values for m, w in ((method, true), (loaded, altered)))
     assert first.shape == true.target.shape and not np.allclose(true.target, altered.target)
     assert np.array_equal(first, second, equal_nan=True) != (name == "oracle")
 
 
-@pytest.mark.parametrize("name", [name for name in recipes("pulse") if name not in controls("pulse")])
+@pytest.mark.parametrize("name", [name for name in recipes("pulse") if name not in TASKS["pulse"].controls])
 def test_silence_gives_finite_losses_and_predictions(name):
     (_, method), windows = build("pulse", name), windows_of("pulse")
     silent = replace(windows, x=0 * windows.x, y=0 * windows.y)
@@ -76,7 +77,7 @@ def test_silence_gives_finite_losses_and_predictions(name):
 )
 def test_paper_sizes_have_a_loss_that_never_waits_for_the_device(task, name, monkeypatch):
     """Tensors on the meta device have no values, so reading one, which would stall a GPU, raises."""
-    if name in controls(task):
+    if name in TASKS[task].controls:
         assert not list(recipes(task, "paper")[name].build(TASKS[task]).parameters())
         return
     _, small = build(task, name)
@@ -107,3 +108,25 @@ def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(Stepper, "__call__", lambda self, number: taken.append(number) or step(self, number))
     assert fit(resumed, windows, windows, training, resume=tmp_path / "resume", progress=False) == history
     assert taken[0] == 4 and all(map(torch.equal, whole.parameters(), resumed.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "option"),
+    [
+        ("pulse", "direct", "mix"),
+        ("pulse", "cylinder", "stretch"),
+        ("scg", "affine", "turn_all"),
+        ("ecg", "beatflow", "remix"),
+    ],
+)
+def test_any_method_can_be_augmented(task, name, option):
+    windows, losses = windows_of(task), []
+    for amount in (0, 30 if option == "remix" else 0.3):
+        recipe = recipes(task)[name].overridden({option: amount}).trained(steps=30, batch=8, lr=5e-3, checks=3)
+        torch.manual_seed(0)
+        history = fit(
+            recipe.build(windows.spec), windows, windows, recipe.training, progress=False, varied=recipe.augmentation
+        )
+        assert history[-1]["validation"] < history[0]["validation"]
+        losses.append(history[-1]["train"])
+    assert losses[0] != losses[1]

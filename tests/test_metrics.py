@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 from physiolab.data.catalogue import simulated_windows
-from physiolab.experiments import statistics
-from physiolab.experiments.metrics import dtw_distance, f1, ht_distance, region_r, window_scores
+from physiolab.evaluation import statistics
+from physiolab.evaluation.metrics import dtw_distance, f1, ht_distance, region_r, window_scores
 
 TONE = np.cos(2 * np.pi * np.arange(512) / 64)[None]
 

@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 
 import physiolab
-from physiolab.data.recording import Recording
 from physiolab.data.simulate import simulate
+from physiolab.evaluation.metrics import f1
+from physiolab.evaluation.scores import read_scores
 from physiolab.experiments.manifest import find_dataset, read_rows
-from physiolab.experiments.metrics import f1
-from physiolab.experiments.scores import read_scores
 from physiolab.signals.beats import r_peaks
+from physiolab.signals.recording import Recording
 
 
 @pytest.fixture

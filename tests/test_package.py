@@ -1,5 +1,3 @@
-import ast
-import graphlib
 import os
 import re
 import shutil
@@ -15,23 +13,32 @@ from physiolab.cli.main import app
 from physiolab.errors import InputError, require
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "errors storage|signals|data files flow|models|methods|beats_first|experiments|own|studies bench|cli"
-RANK = {name: k for k, layer in enumerate(LAYERS.split("|")) for name in layer.split()}
 
 
-def imports(nodes):
-    found = {f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
-    return {name for name in found if name.startswith("physiolab.")}
+def layer_faults(folder):
+    """What import-linter says of the package in this folder; empty if it keeps the contracts of pyproject.toml."""
+    words = [Path(sys.executable).with_name("lint-imports"), "--no-cache", "--config", ROOT / "pyproject.toml"]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    return done.stdout if done.returncode else ""
 
 
 def test_imports_point_one_way():
-    paths = [path for path in (ROOT / "physiolab").rglob("*.py") if not path.name.startswith("_")]
-    trees = {".".join(p.relative_to(ROOT).with_suffix("").parts): ast.parse(p.read_text("utf-8")) for p in paths}
-    for module, tree in trees.items():
-        upward = [name for name in imports(ast.walk(tree)) if RANK[name.split(".")[1]] > RANK[module.split(".")[1]]]
-        assert not upward, module
-    graph = {m: {n if n in trees else n.rpartition(".")[0] for n in imports(tree.body)} for m, tree in trees.items()}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(trees)
+    assert not layer_faults(ROOT)
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "verdict"),
+    [
+        ("signals/beats", "from ..data.folds import Fold", "physiolab.signals is not allowed to import physiolab.data"),
+        ("data/folds", "def late():\n    from ..models import layers", "is not allowed to import physiolab.models"),
+        ("inference/figures", "from .result import Result", "No cycles are allowed in physiolab.inference"),
+    ],
+)
+def test_the_layer_check_finds_a_planted_fault(tmp_path, module, line, verdict):
+    shutil.copytree(ROOT / "physiolab", tmp_path / "physiolab", ignore=shutil.ignore_patterns("weights", "__pycache__"))
+    with (tmp_path / f"physiolab/{module}.py").open("a") as file:
+        file.write(f"\n{line}\n")
+    assert verdict in " ".join(layer_faults(tmp_path).split())
 
 
 def test_help_imports_nothing_heavy():
@@ -53,8 +60,7 @@ def test_the_docs_name_every_option_and_link_to_files_that_exist():
     for page in [
         ROOT / "README.md",
         *(ROOT / "docs").glob("*.md"),
-        *(ROOT / "nbs").glob("*/*.ipynb"),
-        ROOT / "nbs/index.ipynb",
+        *(ROOT / "nbs").rglob("*.ipynb"),
     ]:
         links = re.findall(r"\]\(([\w./]+\.(?:md|ipynb|png|csv))[#)]", page.read_text("utf-8"))
         assert not [link for link in links if not (page.parent / link).exists()], page

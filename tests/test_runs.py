@@ -14,9 +14,11 @@ import psutil
 import pytest
 
 import physiolab
+from physiolab.evaluation.scores import read_scores
 from physiolab.experiments import runner
 from physiolab.experiments.experiment import Experiment
-from physiolab.experiments.scores import read_scores
+from physiolab.training.checkpoint import stored_recipe
+from physiolab.training.migrations import recipe_from_format_1
 
 QUICK = "run --dataset simulated --task pulse --method cylinder --steps 16 --set steps=2"
 
@@ -70,6 +72,38 @@ def test_settings_that_build_no_network_are_refused(cli):
         cli(f"{QUICK} --out a --set", "network={}")
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--method cylinder --steps 5 --set training.epochs=5", "length of training once"),
+        ("--method cylinder --set training.steps=5 --set training.epochs=5", "either steps or epochs"),
+        ("--method cylinder --set training.steps=0", "train for 0 steps"),
+        ("--method cylinder-endpoint --probe steps=4", "needs a method with a solver"),
+        ("--method cylinder --set stft_weight=0.1", "needs geometry=line"),
+        ("--method cylinder --set training.hold=1", "hold takes 0 to"),
+        ("--method cylinder --set context=2048", "context takes 0 to 1024"),
+        ("--method cylinder --set decimate=7", "must divide"),
+        ("--method cylinder --set crop=9999", "crop takes 0 to"),
+        ("--method direct --set inputs=9", "inputs takes 1 to 2"),
+        ("--method direct --set dropout=1", "dropout takes"),
+        ("--method cylinder-endpoint --set views=0", "views takes"),
+        ("--method direct --set remix=100", "augmented by remix alone"),
+        ("--method direct --set training.optimiser=sgd", "Choose from: muon"),
+    ],
+)
+def test_settings_are_checked_before_any_training(cli, tmp_path, options, cause):
+    with pytest.raises(SystemExit, match=cause):
+        cli(f"run --dataset simulated --task pulse --out a {options}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_epochs_replace_the_steps_of_a_preset(cli):
+    line = "run --dataset simulated --task pulse --method direct --folds 0 --no-notebooks --jobs 1 --out a"
+    cli(f"{line} --set training.epochs=2")
+    windows = len(Experiment("simulated", "direct", "pulse").resolved().parts()[0])
+    assert pd.read_csv("a/simulated-pulse/direct/fold-0/history.csv")["step"].max() == 2 * -(-windows // 32)
+
+
 def test_a_failed_fold_keeps_the_others(cli, tmp_path):
     broken = tmp_path / "a/simulated-pulse/cylinder/fold-0/model.safetensors"
     broken.parent.mkdir(parents=True)
@@ -95,7 +129,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_scores(tmp_path):
         words = [Path(sys.executable).with_name("dask"), role, "--scheduler-file", tmp_path / "at.json", *loopback]
         return subprocess.Popen([*words, *more], cwd=tmp_path, stderr=subprocess.DEVNULL)
 
-    experiments = runner.plan(Experiment("simulated", "direct", "pulse", steps=400), folds=["0", "1"])
+    (tmp_path / "mine.py").write_text(
+        "from physiolab.training.presets import recipes\n"
+        "base = recipes('pulse')['direct']\n"
+        "class Own(base.kind): ...\n"
+        "mine = type(base)(Own, base.settings, base.training)"
+    )
+    experiments = runner.plan(Experiment("simulated", f"{tmp_path}/mine.py:mine", "pulse", steps=400), folds=["0", "1"])
     cluster = [dask("scheduler", "--port", "0"), *(dask("worker", "--nthreads", "1", "--no-nanny") for _ in range(2))]
     try:
         expected = runner.run(experiments, tmp_path / "local", jobs=1, notebooks=False, progress=False)
@@ -103,9 +143,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_scores(tmp_path):
             client.wait_for_workers(2, timeout=180)
             pids, address = client.run(os.getpid), client.scheduler.address
             running = background.submit(runner.run, experiments, tmp_path / "far", 0, address, "cpu", False, False)
-            wait_for(lambda: len(list(tmp_path.glob("far/*/direct/*/resume.safetensors"))) == 2)
+            wait_for(lambda: len(list(tmp_path.glob("far/*/mine/*/resume.safetensors"))) == 2)
             psutil.Process(next(iter(pids.values()))).kill()
-            assert not list(tmp_path.glob("far/*/direct/*/scores.csv"))
+            assert not list(tmp_path.glob("far/*/mine/*/scores.csv"))
             pd.testing.assert_frame_equal(running.result(180), expected)
     finally:
         for process in cluster:
@@ -118,6 +158,9 @@ def test_format_1_files_still_open(cli, person, tmp_path):
     shutil.copytree(stored / "run", tmp_path / "run")
     cli("report run")
     assert "cylinder" in (tmp_path / "run/report.html").read_text()
+    for record in tmp_path.glob("run/*/*/*/experiment.json"):
+        old = json.loads(record.read_text())
+        assert recipe_from_format_1(old["recipe"]) == stored_recipe(Experiment(**old["experiment"]).recipe())
     for name, expected in json.loads((stored / "expected.json").read_text()).items():
         result = physiolab.translate(person, stored / name)
         assert np.abs(result.signal[5000:5250:10] - expected).max() < 0.1

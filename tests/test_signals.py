@@ -5,7 +5,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from physiolab.data import public
-from physiolab.experiments.metrics import f1
+from physiolab.evaluation.metrics import f1
 from physiolab.flow.geometry import GEOMETRIES, Cylinder
 from physiolab.flow.solvers import integrate
 from physiolab.signals.analytic import analytic_signal, extended_hilbert, hilbert, transforms, unwrap, wrap

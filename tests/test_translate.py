@@ -11,14 +11,14 @@ from scipy import signal
 
 import physiolab
 from physiolab import InputError
-from physiolab.beats_first import method as beats_first
-from physiolab.beats_first import tracker
-from physiolab.data.recording import Recording
 from physiolab.data.simulate import simulate
-from physiolab.experiments.checkpoint import locate_model
-from physiolab.experiments.metrics import f1
+from physiolab.evaluation.metrics import f1
+from physiolab.methods.beats_first import method as beats_first
+from physiolab.methods.beats_first import tracker
 from physiolab.signals.beats import nearest, r_peaks
 from physiolab.signals.filters import condition, resample
+from physiolab.signals.recording import Recording
+from physiolab.training.checkpoint import locate_model
 
 
 def times(result):
@@ -227,13 +227,13 @@ def test_a_full_disk_leaves_nothing(cli, save, person, tmp_path, monkeypatch):
 def test_onnx_matches_torch(cli, model, person, name):
     import onnxruntime
 
-    from physiolab.own.onnx import Graph
+    from physiolab.inference.onnx import Graph
 
     chosen = model.calibrate(person) if name == "calibrated" else physiolab.load_model(name)
     chosen.save("model.safetensors")
     cli("export model.safetensors --out model.onnx")
-    session, graph = onnxruntime.InferenceSession("model.onnx"), Graph(chosen.checkpoint.method)
-    inputs = graph.example(5)
+    session, graph = onnxruntime.InferenceSession("model.onnx"), Graph(chosen.method)
+    inputs = graph.export.example(5)
     outputs = session.run(None, {key: x.numpy() for key, x in inputs.items()})
     assert all(
         np.abs(a - b.detach().numpy()).max() < 1e-3 for a, b in zip(outputs, graph(*inputs.values()), strict=True)
