@@ -26,13 +26,21 @@ def cache_dir() -> Path:
     """The folder for files that can be rebuilt: `PHYSIOLAB_CACHE`, or the user's cache folder."""
     return Path(os.environ.get("PHYSIOLAB_CACHE") or platformdirs.user_cache_dir("physiolab")).absolute()
 
-# %% ../nbs/library/storage.ipynb #6ce163ca
-def check_free(paths: Iterable[str | Path], overwrite: bool = False) -> None:
-    """Refuse to replace a file unless asked to, and a folder ever."""
-    for path in map(Path, paths):
+# %% ../nbs/library/storage.ipynb #2d276a16
+def check_free(paths: Iterable[str | Path], overwrite: bool = False, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuse to replace a file unless asked to, and a folder or one of the `inputs` ever, under any of its names."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        return (stat := path.stat()).st_dev, stat.st_ino
+
+    taken = [path for path in map(Path, paths) if path.exists()]
+    read = {identity(path) for path in map(Path, inputs) if path.exists()} if taken else set()
+    for path in sorted(taken, key=lambda path: identity(path) not in read):
+        if identity(path) in read:
+            raise InputError(f"Writing {path} would replace the input. Choose another --out.")
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give --out the name of a file.")
-        if path.exists() and not overwrite:
+        if not overwrite:
             raise InputError(f"{path} already exists. Choose another --out, or pass --overwrite.")
 
 # %% ../nbs/library/storage.ipynb #54eb5ea8

@@ -119,7 +119,6 @@ def test_biopac_channels_keep_their_own_rates(tmp_path, monkeypatch):
     ("name", "ppg_hz", "acc_hz"),
     [
         ("empatica_e4/S2_E4_Data.zip", 64, 32),
-        ("empatica_e4/unequal_lengths", 64, 32),
         ("embraceplus_avro/test_data.avro", 64, 64),
         ("polar_sensor_logger/Polar_Sense_PPG.txt", 54.75, 51.7),
         ("opensignals/bvp_sample.txt", 1000, None),
@@ -137,6 +136,12 @@ def test_real_device_files_are_read_and_translated(real, model, name, ppg_hz, ac
         assert axes[0].fs == pytest.approx(acc_hz, abs=0.05)
         assert np.nanmedian(np.linalg.norm([axis.values for axis in axes], axis=0)) == pytest.approx(1, abs=0.15)
     assert 45 < model.translate(recording).beats["heart_rate_bpm"].median() < 130
+
+
+def test_a_real_e4_folder_whose_files_end_apart(real):
+    recording = read(real("formats") / "empatica_e4/unequal_lengths")
+    assert (recording.pick("ppg").fs, recording.pick("acc_x").fs) == (64, 32)
+    assert recording.pick("ppg").end != recording.pick("acc_x").end
 
 
 def test_a_polar_session_counts_once_under_its_ppg_file(real):

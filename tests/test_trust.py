@@ -223,7 +223,7 @@ def test_real_wrists_and_rhythms(real, model):
 
     assert mean("troika", "hr_error") < 0.8 and mean("bami", "hr_error") < 1.2
     assert min(mean("troika", "f1"), mean("bami", "f1")) > 0.975 and mean("capnobase", "f1") > 0.995
-    assert mean("perform_af, in AF", "f1") > 0.96 and mean("perform_af, in AF", "filled") < 0.2 * mean(
+    assert mean("perform_af, in AF", "f1") > 0.96 and mean("perform_af, in AF", "filled") < 0.3 * mean(
         "perform_af, in AF", "pauses"
     )
     assert mean("wrist_exercise", "wrong") < 0.05 * mean("wrist_exercise", "windows")

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from ..errors import InputError
 
-# %% ../../nbs/library/cli/options.ipynb #7d2632cc
+# %% ../../nbs/library/cli/options.ipynb #4ab92993
 File = Annotated[Path, Argument(help="A recording in any supported format.", show_default=False)]
 Out = Annotated[Path, Option(help="Where to write the result.", show_default=False)]
 ModelName = Annotated[str, Option("--model", help="ppg2ecg, pulse, scg, or the path of a checkpoint.")]
@@ -23,7 +23,9 @@ Code = Annotated[str, Option("--method", metavar="FILE.py:NAME", help="The code 
 Rate = Annotated[float | None, Option("--fs", help="The rate in Hz, for files without timestamps.")]
 Channels = Annotated[
     list[str] | None,
-    Option("--channel", metavar="ROLE=NAME", help="Which channel is the ppg, ecg, source, target, acc_x, ..."),
+    Option(
+        "--channel", metavar="ROLE=NAME", help="Which channel is the ppg, ecg, target, time, ...; or the time_unit."
+    ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results.")]
 Task = Annotated[str, Option(help="ecg, pulse, scg, scg-sliding or waveform. Default: the dataset's first.")]

@@ -19,15 +19,15 @@ from ..storage import atomic, check_free
 # %% ../../nbs/library/cli/recordings.ipynb #0aea426d
 Plot = Annotated[Path | None, Option("--out", help="The plot, as .png, .pdf or .svg. Default: in this folder.")]
 
-# %% ../../nbs/library/cli/recordings.ipynb #9acffa19
-def _plot_path(out: Path | None, default: str, overwrite: bool) -> Path:
+# %% ../../nbs/library/cli/recordings.ipynb #33d46512
+def _plot_path(out: Path | None, default: str, overwrite: bool, *inputs: Path) -> Path:
     """The default name is ours, and is redrawn freely; a name that the user chose is not replaced unasked."""
     if out:
         choose("plot extension", out.suffix.lower(), dict.fromkeys((".png", ".pdf", ".svg")))
-        check_free([out], overwrite)
+    check_free([out or default], overwrite or not out, inputs)
     return out or Path(default)
 
-# %% ../../nbs/library/cli/recordings.ipynb #23d33082
+# %% ../../nbs/library/cli/recordings.ipynb #cf6a599e
 def inspect(
     file: File,
     fs: Rate = None,
@@ -42,12 +42,12 @@ def inspect(
     from physiolab.inference.inspection import describe
 
     recording = read(file, fs, pairs(channel))
-    table, plot = describe(recording), _plot_path(out, f"{recording.name}.inspect.png", overwrite)
+    table, plot = describe(recording), _plot_path(out, f"{recording.name}.inspect.png", overwrite, *recording.files)
     with atomic(plot) as scratch:
         recording_figure(recording, table).savefig(scratch)
     print(table.to_json(orient="index") if as_json else f"{table.round(3).to_string(na_rep='')}\nWrote {plot}")
 
-# %% ../../nbs/library/cli/recordings.ipynb #23c741a7
+# %% ../../nbs/library/cli/recordings.ipynb #8baaca3f
 def translate(
     file: Annotated[Path, Argument(help="A recording, or a folder of them.", show_default=False)],
     out: Annotated[
@@ -63,7 +63,7 @@ def translate(
     """Turn a recording into another signal, with confidence, beats and a plot. Not for diagnosis."""
     from tqdm import tqdm
 
-    from physiolab.files.read import read, recordings_in
+    from physiolab.files.read import files_of, read, recordings_in
     from physiolab.inference.folders import translate_folder
     from physiolab.inference.model import load_model
     from physiolab.inference.result import check_output, companions
@@ -75,9 +75,7 @@ def translate(
         written = translate_folder(file, out, model, extension, fs, pairs(channel), overwrite, method=method)
         print(f"Wrote {len(written)} translations under {out}")
         return
-    if out.resolve() == file.resolve():
-        raise InputError(f"--out would replace the input, {file}. Choose another name.")
-    check_output(out, overwrite)
+    check_output(out, overwrite, [file, *files_of(file)])
     with tqdm(desc="reading", total=3, bar_format="{desc} {n}/{total} [{elapsed}]", leave=False, disable=None) as bar:
         loaded, recording = load_model(model, method), read(file, fs, pairs(channel))
         bar.set_description("translating")
@@ -89,7 +87,7 @@ def translate(
     print(result.summary())
     print("Wrote", ", ".join(map(str, [out, *companions(out)])))
 
-# %% ../../nbs/library/cli/recordings.ipynb #37e00775
+# %% ../../nbs/library/cli/recordings.ipynb #a0a6b944
 def calibrate(
     file: File,
     out: Out,
@@ -105,15 +103,15 @@ def calibrate(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model to one person, from a minute of both signals."""
-    check_free([out], overwrite)
-    from physiolab.files.read import read
+    from physiolab.files.read import files_of, read
     from physiolab.inference.model import load_model
 
+    check_free([out], overwrite, [model, *files_of(file), *(files_of(reference) if reference else [])])
     other = read(reference, reference_fs, pairs(reference_channel)) if reference else None
     load_model(model, method).calibrate(file, seconds, fs, pairs(channel), other, start).save(out, overwrite)
     print(f"Wrote {out}. Use it with: physiolab translate FILE --model {out} --out OUT.csv")
 
-# %% ../../nbs/library/cli/recordings.ipynb #dfe602b1
+# %% ../../nbs/library/cli/recordings.ipynb #61953590
 def align(
     first: File,
     second: File,
@@ -130,7 +128,7 @@ def align(
     from physiolab.inference import pairing
     from physiolab.inference.figures import pairing_figure
 
-    plot = _plot_path(out, f"{first.absolute().stem}.align.png", overwrite)
+    plot = _plot_path(out, f"{first.absolute().stem}.align.png", overwrite, first, second)
     pair = pairing.align(read(first, fs, pairs(channel)), read(second, second_fs or fs, pairs(second_channel)))
     with atomic(plot) as scratch:
         pairing_figure(pair).savefig(scratch)

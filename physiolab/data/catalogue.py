@@ -6,10 +6,12 @@
 __all__ = ['CACHE_VERSION', 'MOTION', 'DATASETS', 'Dataset', 'save_windows', 'load_windows', 'Prepared', 'simulated_windows',
            'simulated_inputs']
 
-# %% ../../nbs/library/data/catalogue.ipynb #d203ed98
+# %% ../../nbs/library/data/catalogue.ipynb #6304009b
 import hashlib
 import json
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,7 +29,7 @@ from ..storage import atomic, cache_dir, data_dir
 CACHE_VERSION = 2  # raise it when a loader, the simulator or the cutting changes
 MOTION = {axis: axis for axis in ACC}
 
-# %% ../../nbs/library/data/catalogue.ipynb #bcd295f6
+# %% ../../nbs/library/data/catalogue.ipynb #25fda480
 @dataclass(frozen=True)
 class Dataset:
     """A source of recordings.
@@ -95,7 +97,7 @@ class Dataset:
     def windows(self, task: str) -> Windows:
         """The windows of `task`, from the cache when it has them."""
         path = cache_dir() / f"{task}-{self.fingerprint(task)}.npz"
-        if path.exists():
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent or damaged: make it again
             return load_windows(path)
         windows = make_windows(self.recordings(task), TASKS[task])
         save_windows(windows, path)

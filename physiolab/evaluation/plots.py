@@ -27,12 +27,12 @@ def as_png(figure: Figure) -> bytes:
     plt.close(figure)
     return buffer.getvalue()
 
-# %% ../../nbs/library/evaluation/plots.ipynb #94e86157
+# %% ../../nbs/library/evaluation/plots.ipynb #ac86038e
 def _predictions(folder: Path) -> tuple[dict[str, np.ndarray], str]:
     """The stored arrays of the windows that the last protocol predicted, and that protocol."""
     with np.load(folder / "predictions.npz") as file:
         arrays = dict(file)
-    protocol = "calibrated" if "calibrated" in arrays else "zero-shot"
+    protocol = "calibrated" if np.isfinite(arrays.get("calibrated", np.nan)).any() else "zero-shot"
     rows = np.isfinite(arrays[protocol]).any(1) | (protocol == "zero-shot")
     return {name: value[rows] if value.ndim else value for name, value in arrays.items()}, protocol
 

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'read_rows', 'default_task', 'Manifest', 'find_dataset']
 
-# %% ../../nbs/library/experiments/manifest.ipynb #6866621e
+# %% ../../nbs/library/experiments/manifest.ipynb #996c711d
+import csv
 import difflib
 import hashlib
 import re
+import unicodedata
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,29 +24,35 @@ from ..data.windows import companions_of_ppg
 from ..errors import InputError, choose
 from ..files.naming import guess_kind
 from ..files.read import files_of, read
-from ..files.tables import text_cells
+from ..files.tables import table_cells
 from ..inference.pairing import align, in_step
 from ..signals.filters import bridge_gaps, zscore
 from ..signals.recording import ACC, Channel, Recording
 
-# %% ../../nbs/library/experiments/manifest.ipynb #f0b056d3
-COLUMNS = ("subject", "file", "source", "target", "target_file", "ecg", "source2", "fs", "target_fs")
+# %% ../../nbs/library/experiments/manifest.ipynb #797f6285
+COLUMNS: tuple[str, ...] = ("subject", "file", "source", "target", "target_file", "ecg", "source2", "fs", "target_fs")
+COLUMNS += ("time_column", "time_unit")
 
-# %% ../../nbs/library/experiments/manifest.ipynb #7bc67e2e
+# %% ../../nbs/library/experiments/manifest.ipynb #4371e7a2
 def read_rows(path: Path) -> list[dict[str, str]]:
     """The manifest's rows, with every column, and `where` to name the row in messages."""
-    cells = text_cells(path)[1]
+    try:
+        cells = [[unicodedata.normalize("NFC", cell) for cell in row] for row in table_cells(path)]
+    except (ValueError, KeyError, csv.Error, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be read as a manifest. {error}") from error
     named = [[re.sub(r"[ -]", "_", name.strip(" #").lower()) for name in row] for row in cells[:200]]
     start = next((k for k, names in enumerate(named) if "subject" in names), None)
     if start is None:
         raise InputError(f"{path} has no header with a `subject` column. Its columns may be: {', '.join(COLUMNS)}.")
     header = named[start]
-    for name in filter(None, header):
-        if name not in COLUMNS:  # the user's own columns are welcome, but a misspelt one of ours would pass unseen
-            if meant := difflib.get_close_matches(name, COLUMNS, 1, 0.7):
-                raise InputError(f"{path} has a column {name!r}. Rename it: to `{meant[0]}`, if that is what it means.")
-        elif header.count(name) > 1:
+    for k, name in enumerate(header):
+        if name in COLUMNS and header.count(name) > 1:
             raise InputError(f"{path} has two `{name}` columns. Remove one.")
+        # The user's own columns are welcome, but a misspelt one of ours would pass unseen. Its values tell which it is.
+        names_a_signal = any(guess_kind(row[k]) for row in cells[start + 1 : start + 6] if len(row) > k)
+        meant = difflib.get_close_matches(name, COLUMNS, 1, 0.7 if names_a_signal else 0.85)
+        if meant and meant[0] not in header:
+            raise InputError(f"{path} has a column {name!r}. Rename it: to `{meant[0]}`, if that is what it means.")
     rows = []
     for number, values in enumerate(cells[start + 1 :], start + 2):
         row = dict.fromkeys(COLUMNS, "") | {k: v.strip() for k, v in zip(header, values, strict=False) if k in COLUMNS}
@@ -84,12 +93,14 @@ def _same(a: Channel, b: Channel) -> bool:
         return False
     return bool(abs(np.mean(zscore(bridge_gaps(a.values)) * zscore(bridge_gaps(b.values)))) > 0.99999)
 
-# %% ../../nbs/library/experiments/manifest.ipynb #d8c6d5a9
+# %% ../../nbs/library/experiments/manifest.ipynb #6c5d3aa5
 def _roles(row: dict[str, str], folder: Path, task: str) -> dict[str, Channel]:
     spec = TASKS[task]
-    own = other = read(folder / row["file"], _rate(row["fs"]))
+    own = other = read(
+        folder / row["file"], _rate(row["fs"]), {"time": row["time_column"], "time_unit": row["time_unit"]}
+    ).unbroken()
     if row["target_file"]:
-        other = read(folder / row["target_file"], _rate(row["target_fs"]))
+        other = read(folder / row["target_file"], _rate(row["target_fs"])).unbroken()
     roles = {"source": own[row["source"]] if row["source"] else own.pick("ppg")}
     target = other[row["target"]] if row["target"] else other.pick("ecg")
     if spec.makes_ecg:
@@ -122,7 +133,7 @@ def _fingerprints(channel: Channel) -> set[bytes]:
         hashlib.sha256(rises).digest()
     }
 
-# %% ../../nbs/library/experiments/manifest.ipynb #4ac671f0
+# %% ../../nbs/library/experiments/manifest.ipynb #9e07d206
 @dataclass(frozen=True)
 class Manifest(Dataset):
     """A dataset described by the table at `path`."""
@@ -142,7 +153,12 @@ class Manifest(Dataset):
             try:
                 roles = _roles(row, self.path.parent, task)
             except InputError as error:
-                advice = re.sub(r"Pass --channel \w+=NAME", "Name it in the `source` or `target` column", str(error))
+                advice = re.sub(
+                    r"Pass --channel (?!time)\w+=NAME", "Name it in the `source` or `target` column", str(error)
+                )
+                advice = re.sub(
+                    r"--channel time(_unit)?=\S+?(?=\.?$)", lambda m: f"a `time{m[1] or '_column'}` column", advice
+                )
                 raise InputError(f"{row['where']}: {advice.replace('Pass --fs HZ', 'Add an `fs` column')}") from error
             for mark in _fingerprints(roles["source"]):
                 if (earlier := owners.setdefault(mark, row))["subject"] != row["subject"]:

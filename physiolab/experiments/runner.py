@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FOLD_NOTEBOOK', 'plan', 'execute', 'run']
 
-# %% ../../nbs/library/experiments/runner.ipynb #0780a3f2
+# %% ../../nbs/library/experiments/runner.ipynb #ac9f5e38
 import json
 import multiprocessing
 import os
@@ -24,11 +24,14 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from ..data.catalogue import DATASETS
 from ..data.tasks import TASKS
 from ..errors import InputError, choose, require
 from ..evaluation.scores import collect
 from .experiment import Experiment, run_fold
+from ..storage import atomic
 from ..training.fit import pick_device
+from ..training.outside import split_method
 
 # %% ../../nbs/library/experiments/runner.ipynb #9c8eb000
 FOLD_NOTEBOOK = Path(str(resources.files("physiolab"))) / "templates" / "fold.ipynb"
@@ -50,32 +53,47 @@ def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = (
             experiment.subjects()  # a leak from the starting weights is refused before any fold runs
     return planned
 
-# %% ../../nbs/library/experiments/runner.ipynb #93a12f85
+# %% ../../nbs/library/experiments/runner.ipynb #8897e13a
 def _papermill(experiment: Experiment, notebook: Path, settings: dict[str, Any]) -> None:
     import papermill
     from traitlets.config import Config
 
+    run = notebook.parents[3].resolve()
+
+    def from_run(path: str) -> str:
+        return os.path.relpath(Path(path).resolve(), run) if os.path.isfile(path) else path
+
+    # The kernel runs in the run folder and is given paths from there, so the notebook says nothing of this machine.
+    file, name = split_method(experiment.method)
+    paths = {"method": f"{from_run(file)}:{name}" if file else name, "init": from_run(experiment.init), "out": "."}
+    paths["dataset"] = experiment.dataset if experiment.dataset in DATASETS else from_run(experiment.dataset)
     notebook.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as private:
         # A private socket file, where there are such, keeps the kernel's traffic from the machine's other users.
-        channel = {"transport": "ipc", "ip": f"{private}/k"} if os.name == "posix" else {}
-        papermill.execute_notebook(
-            FOLD_NOTEBOOK,
-            notebook,
-            json.loads(json.dumps(asdict(experiment))) | settings,
-            kernel_name="python3",
-            progress_bar=False,
-            stderr_file=sys.stderr if settings["progress"] else None,
-            config=Config(KernelManager=channel),
+        channel = Config(KernelManager={"transport": "ipc", "ip": f"{private}/k"} if os.name == "posix" else {})
+        parameters, executed = (
+            json.loads(json.dumps(asdict(experiment))) | paths | settings,
+            Path(private, "fold.ipynb"),
         )
+        shown = {"progress_bar": False, "stderr_file": sys.stderr if settings["progress"] else None}
+        try:
+            papermill.execute_notebook(
+                FOLD_NOTEBOOK, executed, parameters, kernel_name="python3", cwd=run, config=channel, **shown
+            )
+        finally:
+            if executed.exists():
+                content = json.loads(executed.read_text("utf-8"))
+                content["metadata"]["papermill"] |= {"input_path": FOLD_NOTEBOOK.name, "output_path": notebook.name}
+                with atomic(notebook) as scratch:
+                    scratch.write_text(json.dumps(content, indent=1), "utf-8")
 
-# %% ../../nbs/library/experiments/runner.ipynb #13929fa9
+# %% ../../nbs/library/experiments/runner.ipynb #2fd27fa6
 def execute(experiment: Experiment, run: Path, device: str, threads: int, notebook: bool, progress: bool) -> str:
     """Run one fold. Returns why it failed, or an empty string."""
     folder = experiment.folder(run)
     try:
         if notebook and experiment.method not in TASKS[experiment.task].controls:
-            settings = {"out": str(run), "device": device, "threads": threads, "progress": progress}
+            settings = {"device": device, "threads": threads, "progress": progress}
             _papermill(experiment, folder / "fold.ipynb", settings)
         else:
             before = torch.get_num_threads()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_model']
 
-# %% ../../nbs/library/experiments/study.ipynb #d6c243ca
+# %% ../../nbs/library/experiments/study.ipynb #c683daee
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from ..evaluation.report import report
 from .experiment import Experiment, train
 from .runner import plan, run
 from ..storage import check_free
+from ..training.outside import split_method
 
-# %% ../../nbs/library/experiments/study.ipynb #b2d696fe
+# %% ../../nbs/library/experiments/study.ipynb #a6e383ae
 def train_model(
     experiment: Experiment,
     out: Path,
@@ -26,7 +27,7 @@ def train_model(
     progress: bool = True,
 ) -> Path | None:
     """Write the final model to `out`, and the folds to the folder `OUT.run`. Returns the report's path, if any."""
-    check_free([out], overwrite)
+    check_free([out], overwrite, [*experiment.data.files(), experiment.init, split_method(experiment.method)[0]])
     final, folder = replace(experiment, split="all").resolved(), out.with_suffix(".run")
     if not final.recipe().kind.trains:
         raise InputError(f"{final.method} is a control and has nothing to train. Choose another --method.")

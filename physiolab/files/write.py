@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTICE', 'ROWS', 'writer_for']
 
-# %% ../../nbs/library/files/write.ipynb #d1a62afd
+# %% ../../nbs/library/files/write.ipynb #036bd8e3
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,13 +14,14 @@ import numpy as np
 
 from ..errors import InputError, choose
 from ..signals.filters import spans
+from ..signals.recording import Channel
 
 # %% ../../nbs/library/files/write.ipynb #84e7d7e0
 NOTICE = "Reconstructed by physiolab; not recorded; not for diagnosis"
 ROWS = 2**20  # written at a time
 
-# %% ../../nbs/library/files/write.ipynb #82e89a7f
-def _write_table(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
+# %% ../../nbs/library/files/write.ipynb #b6ccc9bf
+def _write_table(path: Path, signals: Mapping[str, np.ndarray], clock: Channel) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
 
@@ -40,12 +41,23 @@ def _write_table(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> No
                 columns = [
                     pa.array(x[start : start + ROWS].round(4), pa.float32(), from_pandas=True) for x in signals.values()
                 ]
-                writer.write_table(pa.table([index / fs, *columns, np.ones(len(index), np.int8)], schema=schema))
+                writer.write_table(
+                    pa.table([clock.time_of(index), *columns, np.ones(len(index), np.int8)], schema=schema)
+                )
 
-# %% ../../nbs/library/files/write.ipynb #1939a347
-def _write_edf(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
+# %% ../../nbs/library/files/write.ipynb #3de46a09
+def _even_rate(clock: Channel) -> float:
+    if clock.skips:
+        raise InputError(
+            "This recording has gaps that dwarf its samples, which EDF and WFDB cannot skip. Write .csv or .parquet."
+        )
+    return clock.fs
+
+# %% ../../nbs/library/files/write.ipynb #1b6d288c
+def _write_edf(path: Path, signals: Mapping[str, np.ndarray], clock: Channel) -> None:
     import edfio
 
+    fs = _even_rate(clock)
     main, written = next(iter(signals.values())), []
     for name, x in signals.items():
         padded = np.pad(np.nan_to_num(x).astype(float), (0, -len(x) % round(fs)))
@@ -56,19 +68,20 @@ def _write_edf(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None
     notes = [edfio.EdfAnnotation(first, last - first, "no usable input") for first, last in empty.tolist()]
     edfio.Edf(written, annotations=[edfio.EdfAnnotation(0, None, NOTICE), *notes]).write(path)
 
-# %% ../../nbs/library/files/write.ipynb #8e6188b5
-def _write_wfdb(path: Path, signals: Mapping[str, np.ndarray], fs: float) -> None:
+# %% ../../nbs/library/files/write.ipynb #3691bd2a
+def _write_wfdb(path: Path, signals: Mapping[str, np.ndarray], clock: Channel) -> None:
     import wfdb
 
+    fs = _even_rate(clock)
     values = np.column_stack(list(signals.values())).clip(-32, 32)
     count = len(signals)
     scale = {"formats": "16", "units": ["NU"] * count, "adc_gain": [1000.0] * count, "baseline": [0] * count}
     about = {"channel_names": list(signals), "comments": [NOTICE]}
     wfdb.write_signals(path.with_suffix(""), values, fs=fs, kind="physical", **scale, **about)
 
-# %% ../../nbs/library/files/write.ipynb #54c77fc8
-def writer_for(path: Path) -> Callable[[Path, Mapping[str, np.ndarray], float], None]:
-    """The function that writes this kind of file, from (path, signals by name, rate). Checks the name early."""
+# %% ../../nbs/library/files/write.ipynb #bfac1c5e
+def writer_for(path: Path) -> Callable[[Path, Mapping[str, np.ndarray], Channel], None]:
+    """The function that writes this kind of file, from (path, signals by name, their clock). Checks the name early."""
     if path.suffix.lower() == ".hea" and not re.fullmatch(r"[\w-]+", path.stem, re.ASCII):
         raise InputError(f"A WFDB record's name takes only letters, digits, - and _, unlike {path.stem!r}. Rename it.")
     writers = {".csv": _write_table, ".parquet": _write_table, ".edf": _write_edf, ".hea": _write_wfdb}

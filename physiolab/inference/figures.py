@@ -30,13 +30,13 @@ class Picture(Figure):
 def _time_unit(seconds: float) -> tuple[float, str]:
     return (3600, "time (h)") if seconds > 7200 else (60, "time (min)") if seconds > 600 else (1, "time (s)")
 
-# %% ../../nbs/library/inference/figures.ipynb #55f1a2dc
+# %% ../../nbs/library/inference/figures.ipynb #e46963ef
 def _envelope(ax: Axes, channel: Channel, unit: float) -> None:
     starts = np.arange(0, len(channel.values), 1 + len(channel.values) // PIXELS)
     low, high = np.fmin.reduceat(channel.values, starts), np.fmax.reduceat(channel.values, starts)
-    ax.fill_between((channel.start + starts / channel.fs) / unit, low, high, lw=0.6, color="C0")
+    ax.fill_between(channel.time_of(starts) / unit, low, high, lw=0.6, color="C0")
 
-# %% ../../nbs/library/inference/figures.ipynb #b6ce798f
+# %% ../../nbs/library/inference/figures.ipynb #8ec69d12
 def result_figure(
     name: str,
     given: Channel,
@@ -47,10 +47,10 @@ def result_figure(
     seconds: float,
 ) -> Figure:
     """Source and output over a few seconds, then heart rate and confidence over the whole."""
-    duration = made.end
+    first, last = made.start, made.end
     if start is None:
-        typical = beats["time_s"].iloc[beats["confidence"].argsort().iloc[len(beats) // 2]] if len(beats) else 0
-        start = float(np.clip(typical - seconds / 2, 0, max(0, duration - seconds)))
+        typical = beats["time_s"].iloc[beats["confidence"].argsort().iloc[len(beats) // 2]] if len(beats) else first
+        start = float(np.clip(typical - seconds / 2, first, max(first, last - seconds)))
     figure = Picture(figsize=(10, 6), dpi=80)
     figure.subplots_adjust(0.08, 0.08, 0.98, 0.94, hspace=0.55)
     source, output, rate, trust = figure.subplots(4)
@@ -61,17 +61,18 @@ def result_figure(
     for ax, channel, label, colour in drawn:
         part = channel.between(start, start + seconds)
         ax.plot(part.times, part.values, colour, lw=1)
-        ax.set(ylabel=label, xlim=(start, min(start + seconds, duration)))
+        ax.set(ylabel=label, xlim=(start, min(start + seconds, last)))
     output.set_xlabel("time (s)")
-    unit, label = _time_unit(duration)
-    points = beats.groupby((beats["time_s"] * PIXELS / duration).astype(int)).median()
+    unit, label = _time_unit(last)
+    points = beats.groupby((beats["time_s"] * PIXELS / (last - first)).astype(int)).median()
     rate.plot(points["time_s"] / unit, points["heart_rate_bpm"], ".", ms=3)
     starts = np.arange(0, len(confidence), 1 + len(confidence) // PIXELS)
     mean = np.add.reduceat(confidence, starts) / np.diff(starts, append=len(confidence))
-    trust.fill_between(starts / made.fs / unit, mean, step="post", lw=0)
+    mean[:-1][np.diff(made.time_of(starts)) > 2 * np.diff(starts) / made.fs] = 0  # across a skip
+    trust.fill_between(made.time_of(starts) / unit, mean, step="post", lw=0)
     for ax in (rate, trust):
         ax.axvspan(start / unit, (start + seconds) / unit, color="C1", alpha=0.3)
-        ax.set_xlim(0, duration / unit)
+        ax.set_xlim(first / unit, last / unit)
     rate.set_ylabel("heart rate (bpm)")
     trust.set(xlabel=label, ylabel="confidence", ylim=(0, 1.05))
     source.set_title(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'translate_folder']
 
-# %% ../../nbs/library/inference/folders.ipynb #39d0eded
+# %% ../../nbs/library/inference/folders.ipynb #17dbac68
 import hashlib
 import json
 from collections import Counter
@@ -15,17 +15,65 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..files.read import recordings_in
+from ..files.read import files_of, recordings_in
 from ..files.write import writer_for
 from .model import load_model
-from .result import output_files
-from ..storage import atomic
+from .result import companions, output_files
+from ..storage import atomic, check_free
 from ..training.checkpoint import locate_model
 
-# %% ../../nbs/library/inference/folders.ipynb #bfe7cd36
-FORMAT = 1
+# %% ../../nbs/library/inference/folders.ipynb #052750bb
+FORMAT = 2
 
-# %% ../../nbs/library/inference/folders.ipynb #3a0a4621
+# %% ../../nbs/library/inference/folders.ipynb #aaacf38e
+def _digest(files: list[Path]) -> str:
+    """Of the files' contents, so that it outlasts a move or a copy."""
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:24]
+
+# %% ../../nbs/library/inference/folders.ipynb #758ba96a
+def _targets(folder: Path, out: Path, extension: str) -> dict[Path, Path]:
+    """Each recording under `folder`, and its output. An `out` inside it may hold outputs, but no recording."""
+    if out.is_file() or folder.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{folder} holds several recordings, so --out must be a folder of its own, not {out}.")
+    found = recordings_in(folder)
+    inside = {path for path in found if path.resolve().is_relative_to(out.resolve())}
+    for path in inside:
+        made = companions(path.with_name(path.name.replace(".beats.csv", ".csv")))
+        if not (out / "translate.json").exists() or not all(file.exists() for file in made):
+            raise InputError(
+                f"{out} holds the recording {path.name}, and an output could replace the input. Choose another --out."
+            )
+    sources = [path for path in found if path not in inside]
+    if not sources:
+        raise InputError(f"Found no recordings in {folder}.")
+    stems = Counter(path.with_suffix("") for path in sources)
+    names = {path: path.stem if stems[path.with_suffix("")] == 1 else path.name for path in sources}
+    targets = {
+        path: out / path.relative_to(folder).with_name(name.replace(".", "_") + extension)
+        for path, name in names.items()
+    }
+    [(target, count)] = Counter(targets.values()).most_common(1)
+    if count > 1:
+        raise InputError(f"Two recordings would both be written to {target}. Rename one.")
+    return targets
+
+# %% ../../nbs/library/inference/folders.ipynb #db4e7532
+def _made_before(record: Path, settings: dict) -> dict[str, str] | None:
+    """The digest of each output's input, if the folder's record shows the same settings. Format 1 kept no digests."""
+    try:
+        stored = json.loads(record.read_text("utf-8"))
+        if stored["format"] > FORMAT:
+            raise InputError(f"{record} has format {stored['format']}, newer than {FORMAT}. Upgrade physiolab.")
+        stored = {"extension": settings["extension"], "inputs": {}} | stored
+        return dict(stored["inputs"]) if all(stored[name] == value for name, value in settings.items()) else None
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        return None
+
+# %% ../../nbs/library/inference/folders.ipynb #43bac76d
 def translate_folder(
     folder: Path,
     out: Path,
@@ -40,54 +88,49 @@ def translate_folder(
     """Translate every recording under `folder` into the folder `out`. Returns the output files."""
     extension = "." + extension.lower().lstrip(".").replace("wfdb", "hea")
     writer_for(Path("any" + extension))
-    if out.is_file() or folder.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{folder} holds several recordings, so --out must be a folder of its own, not {out}.")
-    sources = [path for path in recordings_in(folder) if not path.resolve().is_relative_to(out.resolve())]
-    if not sources:
-        raise InputError(f"Found no recordings in {folder}.")
-    stems = Counter(path.with_suffix("") for path in sources)
-    names = [path.stem if stems[path.with_suffix("")] == 1 else path.name for path in sources]
-    targets = [
-        out / path.relative_to(folder).with_name(name.replace(".", "_") + extension)
-        for path, name in zip(sources, names, strict=True)
-    ]
-    if len(set(targets)) < len(targets):
+    targets, loaded, record = _targets(folder, out, extension), load_model(model, method), out / "translate.json"
+    outputs, inputs = (
+        [file for target in targets.values() for file in output_files(target)],
+        {s: files_of(s) for s in targets},
+    )
+    check_free(outputs, True, [file for files in inputs.values() for file in files])
+    weights = hashlib.sha256(locate_model(model).read_bytes()).hexdigest()
+    settings = {"model": weights, "fs": fs, "channels": dict(channels or {}), "extension": extension}
+    made = _made_before(record, settings)
+    if made is None and not overwrite and any(file.exists() for file in (record, *outputs)):
         raise InputError(
-            f"Two recordings would both be written to {Counter(targets).most_common(1)[0][0]}. Rename one."
+            f"{out} holds results made with other settings, or unknown ones. Choose another --out, or pass --overwrite."
         )
-    loaded, weights = load_model(model, method), hashlib.sha256(locate_model(model).read_bytes()).hexdigest()
-    settings = {
-        "format": FORMAT,
-        "input": str(folder.resolve()),
-        "model": weights,
-        "fs": fs,
-        "channels": dict(channels or {}),
-    }
-    record = out / "translate.json"
-    resuming = record.exists() and json.loads(record.read_text()) == settings
-    taken = record.exists() or any(file.exists() for target in targets for file in output_files(target))
-    if taken and not resuming and not overwrite:
-        raise InputError(f"{out} holds results made with other settings. Choose another --out, or pass --overwrite.")
-    if not resuming and record.exists():  # a mix of old and new results must never be resumed as one job
-        record.write_text("null")
+    # Until they are made again, results from before an overwrite match no input.
+    made = made or {}
+    made |= {target.relative_to(out).as_posix(): "" for target in targets.values() if overwrite and target.exists()}
     failures = []
-    for source, target in tqdm(list(zip(sources, targets, strict=True)), "recordings", disable=not progress):
-        if overwrite or not target.exists():
-            try:
-                result = loaded.translate(source, fs, channels)
-                if not overwrite and not record.exists():
-                    _note(record, settings)
-                result.save(target, overwrite=True)
-            except InputError as error:
-                failures.append(f"{source.name}: {str(error).removeprefix(f'{source}: ')}")
+    for source, target in tqdm(targets.items(), "recordings", disable=not progress):
+        name, digest = target.relative_to(out).as_posix(), _digest(inputs[source])
+        try:
+            if overwrite or not target.exists():
+                check_free(output_files(target), overwrite)
+                loaded.translate(source, fs, channels).save(target, overwrite)
+            elif made.get(name, digest) != digest or (
+                name not in made and not _newer(output_files(target), inputs[source])
+            ):
+                raise InputError(
+                    f"it has changed since {target} was made. Delete that result's files, or pass --overwrite."
+                )
+        except InputError as error:
+            failures.append(f"{source.name}: {str(error).removeprefix(f'{source}: ')}")
+            continue
+        if made.get(name) != digest:
+            made[name] = digest
+            with atomic(record) as scratch:
+                scratch.write_text(json.dumps({"format": FORMAT, **settings, "inputs": made}, indent=1))
     if failures:
         raise InputError(
-            f"{len(failures)} of {len(sources)} recordings failed; the others are kept. First: {failures[0]}"
+            f"{len(failures)} of {len(targets)} recordings failed; the others are kept. First: {failures[0]}"
         )
-    _note(record, settings)
-    return targets
+    return list(targets.values())
 
-# %% ../../nbs/library/inference/folders.ipynb #4600e7da
-def _note(record: Path, settings: dict) -> None:
-    with atomic(record) as scratch:
-        scratch.write_text(json.dumps(settings, indent=1))
+# %% ../../nbs/library/inference/folders.ipynb #e3b835d0
+def _newer(outputs: list[Path], inputs: list[Path]) -> bool:
+    """Whether a result with no digest on record is whole, and was written after its input."""
+    return all(file.exists() and file.stat().st_mtime >= each.stat().st_mtime for file in outputs for each in inputs)

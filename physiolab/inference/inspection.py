@@ -40,15 +40,16 @@ def rated_beats(channel: Channel, band: Band) -> Beats:
     empty = np.repeat(np.where(alive, 0, NO_PULSE).astype(np.int8), round(HOP_S * RATE))[: int(channel.end * RATE)]
     return Beats((np.arange(len(alive)) + 0.5) * HOP_S, regular, np.zeros((len(alive), 0)), empty, np.ones_like(empty))
 
-# %% ../../nbs/library/inference/inspection.ipynb #f8106432
+# %% ../../nbs/library/inference/inspection.ipynb #765143ba
 def describe(recording: Recording) -> pd.DataFrame:
     """One row per channel. `gaps` counts those too long to bridge; `quality` is the median regularity."""
     rows = {}
     for name, channel in recording.channels.items():
         missing = np.isnan(channel.values)
         gaps = np.diff(spans(missing))[:, 0] / channel.fs
-        band = BANDS.get(channel.kind)
-        rated = band and channel.end - channel.start >= HOP_S and channel.fs >= 4 * band[0] + 4
+        gaps = np.append(gaps, [seconds for _, seconds in channel.skips])
+        band, longest = BANDS.get(channel.kind), max(channel.pieces(), key=lambda piece: len(piece.values))
+        rated = band and longest.end - longest.start >= HOP_S and channel.fs >= 4 * band[0] + 4
         rows[name] = {
             "kind": channel.kind,
             "unit": channel.unit,
@@ -58,6 +59,6 @@ def describe(recording: Recording) -> pd.DataFrame:
             "gaps": int((gaps > LONGEST_BRIDGED_GAP_S).sum()),
             "missing_s": gaps.sum(),
             "flat_s": (np.isnan(without_flat(channel.values, channel.fs)) & ~missing).sum() / channel.fs,
-            "quality": np.median(rate_quality(channel, band)[0]) if band and rated else np.nan,
+            "quality": np.median(rate_quality(longest.delayed(-longest.start), band)[0]) if band and rated else np.nan,
         }
     return pd.DataFrame.from_dict(rows, orient="index")

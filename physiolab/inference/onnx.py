@@ -35,10 +35,10 @@ class Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.export.run(*inputs)
 
-# %% ../../nbs/library/inference/onnx.ipynb #1fb503df
+# %% ../../nbs/library/inference/onnx.ipynb #390c2c97
 def export_onnx(model: Model, path: str | Path, overwrite: bool = False) -> float:
     """Write the model as ONNX. Returns the largest difference between onnxruntime and torch."""
-    check_free([path], overwrite)
+    check_free([path], overwrite, model.inputs)
     require("onnxscript", "onnx")
     runtime, method = require("onnxruntime", "onnx"), model.method
     if method.from_noise or method.evaluations > MOST_EVALUATIONS:

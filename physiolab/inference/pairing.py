@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['TRAVEL_S', 'bundled_tracker', 'pulse_stream', 'heartbeats', 'drift_per_subject', 'Pairing', 'in_step', 'align']
 
-# %% ../../nbs/library/inference/pairing.ipynb #d6311634
+# %% ../../nbs/library/inference/pairing.ipynb #c695e427
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ..data.tasks import EVERY, RATE, TASKS
 from ..data.windows import Windows, companions_of_ppg, long_stream
 from ..errors import InputError
 from ..files.clocks import LONGEST_DAYS
+from ..files.read import read
 from ..methods.beats_first.method import BeatsFirst
 from ..signals.align import Alignment, align_beats
 from ..signals.beats import qrs_centres
@@ -43,10 +44,11 @@ def _clear_pulses(stream: np.ndarray) -> np.ndarray:
     track = bundled_tracker().tracker.track(stream)
     return track.times[track.logits >= min(0, np.median(track.logits))] if len(track.times) else track.times
 
-# %% ../../nbs/library/inference/pairing.ipynb #249532fa
+# %% ../../nbs/library/inference/pairing.ipynb #b249a479
 def heartbeats(recording: Recording) -> tuple[str, np.ndarray]:
-    """`ecg` and the QRS times if the recording has an ECG; otherwise `pulse` and the times of its clearer pulses."""
-    if ecg := recording.find("ecg"):
+    """`ecg` and the QRS times or, with no ECG or a pulse that the user chose, `pulse` and the clearer pulses."""
+    pulse_chosen = "ecg" not in recording.chosen and {"ppg", "abp"} & set(recording.chosen)
+    if not pulse_chosen and (ecg := recording.find("ecg")):
         return "ecg", ecg.start + qrs_centres(ecg.values, ecg.fs)
     pulse = recording.find("ppg") or recording.find("abp")
     if not pulse:
@@ -109,28 +111,29 @@ class Pairing:
         values = np.interp(position[inside], np.arange(len(channel.values)), channel.values)
         return replace(channel, values=values, start=float(grid[inside.argmax()]))
 
-# %% ../../nbs/library/inference/pairing.ipynb #0acf36a2
+# %% ../../nbs/library/inference/pairing.ipynb #4be1055a
 def in_step(recording: Recording, pulse: Channel, ecg: Channel, seconds: float = 600) -> Channel:
     """The ECG, retimed if its first `seconds` show it to be further off the pulse than any device's latency explains.
 
     Some files merge two devices without aligning them, and a steady heart would then be paired with the wrong beats.
     """
-    first = replace(recording, channels=companions_of_ppg(recording) | {"pulse": replace(pulse, kind="ppg")})
+    first = replace(recording, chosen=(), channels=companions_of_ppg(recording) | {"pulse": replace(pulse, kind="ppg")})
     second, end = Recording({"ecg": replace(ecg, kind="ecg")}), max(pulse.start, ecg.start) + seconds
     fit = align_beats(*(heartbeats(each.between(0, end))[1] for each in (first, second)))
     if fit.problem or LAGS[0] < -fit.curve[1].max() <= -fit.curve[1].min() < LAGS[-1]:
         return ecg
     return align(first, second).retimed(ecg)
 
-# %% ../../nbs/library/inference/pairing.ipynb #e1d8fa41
-def align(first: Recording, second: Recording) -> Pairing:
-    """Relate two recordings' clocks by their heartbeats, or raise an error that says why they do not match.
+# %% ../../nbs/library/inference/pairing.ipynb #583ce5a2
+def align(first: Any, second: Any) -> Pairing:
+    """Relate the clocks of two recordings, or files, by their heartbeats; or say why they do not match.
 
     >>> from physiolab.data.simulate import simulate
     >>> ecg = simulate(seconds=90)["ecg"]
     >>> round(align(Recording({"a": ecg}), Recording({"b": ecg.delayed(2.5)})).offset_s, 3)  # seconds
     2.5
     """
+    first, second = read(first).unbroken(), read(second).unbroken()
     (first_kind, first_beats), (second_kind, second_beats) = heartbeats(first), heartbeats(second)
     fit = align_beats(first_beats, second_beats)
     if fit.problem:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['companions', 'output_files', 'check_output', 'beat_table', 'Result']
 
-# %% ../../nbs/library/inference/result.ipynb #938c885c
-from collections.abc import Mapping
+# %% ../../nbs/library/inference/result.ipynb #357b7a4a
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,11 +33,11 @@ def output_files(path: Path) -> list[Path]:
     """Every file that saving to this path writes."""
     return [path, *companions(path), *[path.with_suffix(".dat")] * (path.suffix.lower() == ".hea")]
 
-# %% ../../nbs/library/inference/result.ipynb #26f79132
-def check_output(path: str | Path, overwrite: bool = False) -> None:
+# %% ../../nbs/library/inference/result.ipynb #f0cb6471
+def check_output(path: str | Path, overwrite: bool = False, inputs: Iterable[Path] = ()) -> None:
     """Refuse an unknown extension, or any file that saving would replace."""
     writer_for(Path(path))
-    check_free(output_files(Path(path)), overwrite)
+    check_free(output_files(Path(path)), overwrite, inputs)
 
 # %% ../../nbs/library/inference/result.ipynb #2212db8a
 def beat_table(times: np.ndarray, confidence: np.ndarray, empty: np.ndarray, fs: float) -> pd.DataFrame:
@@ -51,7 +51,7 @@ def beat_table(times: np.ndarray, confidence: np.ndarray, empty: np.ndarray, fs:
         columns | {"heart_rate_bpm": 60 / np.maximum(intervals, 1e-3), "irregular": rhythm_of(times[kept]) == IRREGULAR}
     )
 
-# %% ../../nbs/library/inference/result.ipynb #f9e26e50
+# %% ../../nbs/library/inference/result.ipynb #17b97f50
 @dataclass(frozen=True, eq=False)
 class Result:
     """A reconstructed signal on the input's clock. It is not for diagnosis.
@@ -65,6 +65,8 @@ class Result:
         source's beats
     source : the channel that was translated
     left_out : the seconds that are empty, by reason
+    start, skips : the time of the first sample, and the gaps that are left out, as in a `Channel`
+    inputs : the files that it was made from, which saving never replaces
     """
 
     name: str
@@ -74,6 +76,14 @@ class Result:
     beats: pd.DataFrame
     source: Channel
     left_out: Mapping[str, float] = field(default_factory=dict)
+    start: float = 0.0
+    skips: tuple[tuple[int, float], ...] = ()
+    inputs: tuple[Path, ...] = ()
+
+    @property
+    def channel(self) -> Channel:
+        """The signal with its clock."""
+        return Channel(self.signal, self.fs, self.start, skips=self.skips)
 
     @property
     def coverage(self) -> float:
@@ -92,21 +102,19 @@ class Result:
 
     def to_frame(self) -> pd.DataFrame:
         """Columns `time_s`, the signal, and `confidence`."""
-        time = np.arange(len(self.signal)) / self.fs
-        return pd.DataFrame({"time_s": time, self.name: self.signal, "confidence": self.confidence})
+        return pd.DataFrame({"time_s": self.channel.times, self.name: self.signal, "confidence": self.confidence})
 
     def plot(self, start: float | None = None, seconds: float = 10) -> "Figure":
         """A close look from `start` (by default at a beat of median confidence), above the whole recording."""
         from physiolab.inference.figures import result_figure
 
-        made = Channel(self.signal, self.fs)
-        return result_figure(self.name, self.source, made, self.confidence, self.beats, start, seconds)
+        return result_figure(self.name, self.source, self.channel, self.confidence, self.beats, start, seconds)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write .csv, .parquet, .edf or .hea (WFDB), with the beats and a plot beside it; all of them or none."""
-        check_output(path, overwrite)
+        check_output(path, overwrite, self.inputs)
         with atomic(path) as scratch:
-            writer_for(scratch)(scratch, {self.name: self.signal, "confidence": self.confidence}, self.fs)
+            writer_for(scratch)(scratch, {self.name: self.signal, "confidence": self.confidence}, self.channel)
             beats, plot = companions(scratch)
             self.beats.round(4).to_csv(beats, index=False)
             self.plot().savefig(plot)

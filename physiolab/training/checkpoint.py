@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'CLASSES', 'WEIGHTS', 'stored_recipe', 'locate_model', 'Checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/library/training/checkpoint.ipynb #1326e232
+# %% ../../nbs/library/training/checkpoint.ipynb #ce91cb56
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import resources
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from ..data.tasks import CUTTING, TASKS
 from ..errors import InputError, choose
@@ -43,7 +43,7 @@ def locate_model(name: str | Path) -> Path:
         return choose("model (or no such file)", str(name), bundled)
     return Path(name)
 
-# %% ../../nbs/library/training/checkpoint.ipynb #7cf37d5a
+# %% ../../nbs/library/training/checkpoint.ipynb #712e589d
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A trained method and its provenance.
@@ -77,7 +77,7 @@ class Checkpoint:
         about |= {"format": FORMAT, "recipe": stored_recipe(self.recipe), "preprocessing": self.method.spec.cutting()}
         tensors = {name: value.cpu().contiguous() for name, value in self.method.state_dict().items()}
         with atomic(path) as scratch:
-            save_file(tensors, scratch, {"physiolab": json.dumps(about)})
+            scratch.write_bytes(save(tensors, {"physiolab": json.dumps(about)}))  # so that a full disk is an OSError
 
 # %% ../../nbs/library/training/checkpoint.ipynb #ae837f87
 def load_checkpoint(path: str | Path, method: str = "") -> Checkpoint:

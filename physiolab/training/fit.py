@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Training', 'pick_device', 'Stepper', 'validate', 'fit']
 
-# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #0bc82787
+# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #42fb4e80
 import json
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Generator, Tensor
 from tqdm import tqdm
 
@@ -159,7 +159,7 @@ def validate(method: Method, examples: Batch, training: Training, size: int) -> 
     method.train()
     return float(losses.mean())
 
-# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #95c2e0b9
+# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #3caa7a4b
 def fit(
     method: Predictor,
     train: Windows,
@@ -211,7 +211,7 @@ def fit(
                 bar.set_postfix(validation=f"{score:.4f}", refresh=False)
                 if resume:
                     with atomic(resume) as scratch:
-                        save_file(stepper.state() | best, scratch, {"history": json.dumps(history)})
+                        scratch.write_bytes(save(stepper.state() | best, {"history": json.dumps(history)}))
         method.load_state_dict(_under("best/", best))
     method.eval()
     if validation is not None:

@@ -65,7 +65,7 @@ def _by_list(group: str, recording: Recording, ppg: str, unseen: bool) -> Case:
         group, _inputs(recording, ppg), BeatList.of(recording.events["beats"]).without_missed(), unseen, reach_s=6
     )
 
-# %% ../../../nbs/library/experiments/studies/references.ipynb #260e3dd1
+# %% ../../../nbs/library/experiments/studies/references.ipynb #0ef3100b
 def cases() -> Iterator[Case]:
     """Every recording of the table."""
     for recording in DATASETS["troika"].everything():
@@ -76,7 +76,7 @@ def cases() -> Iterator[Case]:
             yield _by_list(name, recording, ppg, k % 2 == 1)
     for recording in DATASETS["wrist_exercise"].everything():
         if recording.subject == HELD_OUT_WRIST and "bike" not in recording.name:
-            yield _by_list("wrist_exercise", recording, "ppg", True)
+            yield _by_list("wrist_exercise", recording, "ppg", False)
     for k, recording in enumerate(DATASETS["perform_af"].everything()):
         yield _by_ecg(f"perform_af, {'not ' * ('non' in recording.name)}in AF", recording, "ppg", k % 2 == 1)
     for recording in DATASETS["capnobase"].everything():

@@ -6,12 +6,12 @@
 __all__ = ['OURS', 'ONE_DELAY_S', 'WRONG_BPM', 'CONFIDENT', 'score_beats', 'flow_and_mean_beat', 'trust_scores', 'trust_table',
            'flow_table', 'trust_text']
 
-# %% ../../../nbs/library/experiments/studies/trust.ipynb #191cdee4
+# %% ../../../nbs/library/experiments/studies/trust.ipynb #6782fcd2
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -88,18 +88,27 @@ def _neurokit(recording: Recording) -> Iterator[tuple[str, np.ndarray]]:
                 peaks = []
         yield f"NeuroKit2 {detector}{', inverted' * (sign < 0)}", np.unique(peaks) / ppg.fs
 
-# %% ../../../nbs/library/experiments/studies/trust.ipynb #2c9bfede
-def flow_and_mean_beat(method: BeatsFirst, case: Case) -> tuple[float, float]:
-    """Mean r over 10 s windows of the flow, and of its template alone, at the same beats less the record's delay."""
+# %% ../../../nbs/library/experiments/studies/trust.ipynb #391a352f
+def flow_and_mean_beat(method: BeatsFirst, case: Case) -> Iterator[tuple[str, float]]:
+    """Mean r over 10 s windows of the flow and of its template alone: at the tracked beats, and at the true ones."""
     assert case.ecg
-    beats, spec = method.beats(pulse_stream(case.recording, case.recording["ppg"])), TASKS["ecg"]
-    times = beats.times - best_delay(beats.times, case.truth.times, case.reach_s)
-    times = times - _mean(times - nearest(times, case.truth.times), np.median)
+    beats, spec, truth = (
+        method.beats(pulse_stream(case.recording, case.recording["ppg"])),
+        TASKS["ecg"],
+        case.truth.times,
+    )
+    tracked = beats.times - best_delay(beats.times, truth, case.reach_s)
+    tracked = tracked - _mean(tracked - nearest(tracked, truth), np.median)
     length = int(case.recording.duration * spec.rate) // spec.length * spec.length
-    target, flow = on_grid(case.ecg, spec, length, spec.target_band), method.render(replace(beats, times=times), length)
-    windows = np.stack([target, flow, draw(method.array("template"), times, np.arange(length) / spec.rate)])
-    target, *drawn = (windows := windows.reshape(3, -1, spec.length))[:, np.isfinite(windows).all((0, 2))]
-    return _mean(pearson(drawn[0], target)), _mean(pearson(drawn[1], target))
+    target = on_grid(case.ecg, spec, length, spec.target_band)
+    for name, times in (("tracked", tracked), ("true", truth)):
+        traits = beats.traits[np.searchsorted((tracked[1:] + tracked[:-1]) / 2, times)]
+        flow = method.render(replace(beats, times=times, traits=traits), length)
+        windows = np.stack([target, flow, draw(method.array("template"), times, np.arange(length) / spec.rate)])
+        recorded, *drawn = (windows := windows.reshape(3, -1, spec.length))[:, np.isfinite(windows).all((0, 2))]
+        yield from (
+            (f"{name}_{what}", _mean(pearson(x, recorded))) for what, x in zip(("flow", "mean"), drawn, strict=True)
+        )
 
 # %% ../../../nbs/library/experiments/studies/trust.ipynb #997a5bb9
 def _opening_rate(case: Case) -> float:
@@ -117,16 +126,16 @@ def _calibrated(model: Model, paired: Recording) -> Model | None:
     except InputError:
         return None
 
-# %% ../../../nbs/library/experiments/studies/trust.ipynb #e1954268
+# %% ../../../nbs/library/experiments/studies/trust.ipynb #f9f57c87
 def _heart_rows(model: Model, case: Case, others: list[Case]) -> Iterator[dict[str, Any]]:
     beats = model.translate(case.recording).beats
     found = BeatList(beats["time_s"].to_numpy(), beats["interval_s"].to_numpy())
     ours: dict[str, Any] = score_beats(case, found, beats["confidence"].to_numpy())
     if case.ecg:
         own = _calibrated(model, _with_ecg(case, case))
-        for name, each in (("", model), ("calibrated_", own)):
-            if each and len(beats) and isinstance(method := each.checkpoint.method, BeatsFirst):
-                ours[f"{name}r_flow"], ours[f"{name}r_mean_beat"] = flow_and_mean_beat(method, case)
+        for beat, each in (("typical", model), ("calibrated", own)):
+            if each and len(beats):
+                ours |= {f"r_{beat}_{name}": r for name, r in flow_and_mean_beat(cast(BeatsFirst, each.method), case)}
         # The hardest strangers: one minute of each, from the people whose rate in that minute is nearest.
         strangers = [other for other in others if other.ecg and other.recording.subject != case.recording.subject]
         strangers.sort(key=lambda other: abs(_opening_rate(other) - _opening_rate(case)))
@@ -192,21 +201,16 @@ def trust_table(scores: pd.DataFrame) -> pd.DataFrame:
         table[name, merit.idxmax()] = _pooled(theirs[theirs["method"] == merit.idxmax()])
     return pd.DataFrame.from_dict(table, orient="index")
 
-# %% ../../../nbs/library/experiments/studies/trust.ipynb #6f547a8c
+# %% ../../../nbs/library/experiments/studies/trust.ipynb #800b10db
 def flow_table(scores: pd.DataFrame) -> pd.DataFrame:
     """The flow against the mean beat, with Wilcoxon's paired test over records."""
     table = {}
-    groups = {
-        "troika": ["troika"],
-        "irregular": ["perform_af, in AF", "challenge2015, irregular"],
-        "capnobase": ["capnobase"],
-    }
-    for (name, sets), (beat, prefix) in product(groups.items(), {"typical": "", "calibrated": "calibrated_"}.items()):
-        pairs = (
-            scores.loc[scores["dataset"].isin(sets), [f"{prefix}r_flow", f"{prefix}r_mean_beat"]].dropna().to_numpy().T
-        )
-        means = dict(zip(("r, flow", "r, mean beat"), pairs.mean(1), strict=True))
-        table[name, beat] = {"records": pairs.shape[1], **means, "p": stats.wilcoxon(*pairs).pvalue}
+    groups = {"troika": ["troika"], "irregular": ["perform_af, in AF", "challenge2015, irregular"]}
+    for (name, sets), times, beat in product(groups.items(), ("tracked", "true"), ("typical", "calibrated")):
+        own = scores[scores["dataset"].isin(sets)]
+        flow, mean = own[[f"r_{beat}_{times}_flow", f"r_{beat}_{times}_mean"]].dropna().to_numpy().T
+        figures = {"r, flow": flow.mean(), "r, mean beat": mean.mean(), "p": stats.wilcoxon(flow, mean).pvalue}
+        table[name, f"{times} times", f"{beat} beat"] = {"records": len(flow), **figures}
     return pd.DataFrame.from_dict(table, orient="index")
 
 # %% ../../../nbs/library/experiments/studies/trust.ipynb #70f999e6

@@ -38,7 +38,7 @@ PIECE, OVERLAP = 2**16, 2**9  # samples drawn at a time, and more than the flow 
 DRIFT_S = 0.007  # how far the delay usually moves in the minutes after a calibration
 TRIAL = 4096  # samples in each of the corrupted recordings on which confidence is fitted: about two minutes
 
-# %% ../../../nbs/library/methods/beats_first/method.ipynb #6c25af44
+# %% ../../../nbs/library/methods/beats_first/method.ipynb #d67f6885
 class BeatsFirst(Method):
     """`tracker` and `drawer` hold the settings of the two networks, which train side by side in one `fit`."""
 
@@ -167,7 +167,7 @@ class BeatsFirst(Method):
         """The beats of a whole (5, time) stream at the tracker's rate."""
         track = self.tracker.track(stream)
         lags = timing.delays(timing.delay_terms(track), self.array("population"), self.array("personal"))
-        confidence, trusted = trust.judge(track, self.array("trust"), bool(np.nanmax(np.abs(stream[2:]), initial=0)))
+        confidence, trusted = trust.judge(track, self.array("trust"), stream[2:])
         times, kept = track.times - lags, np.flatnonzero(trusted[track.index])
         kept = kept[np.argsort(times[kept])]
         empty = np.where(trusted | (track.empty > 0), track.empty, UNCLEAR)

@@ -104,9 +104,9 @@ def lifelike(logits: np.ndarray) -> np.ndarray:
         & (high - low > WANDER).take(after - SPAN_BEATS * 3 // 4, mode="clip")
     )
 
-# %% ../../../nbs/library/methods/beats_first/tracker.ipynb #2a47fb19
+# %% ../../../nbs/library/methods/beats_first/tracker.ipynb #386a710c
 def stopped(found: Decoded, ppg: np.ndarray) -> np.ndarray:
-    """(pulse,) mask of beats that only the rate put there, in a still signal between plain pulses: the heart had paused."""
+    """(pulse,) mask of beats that only the rate put there, in a still signal between plain pulses: a pause."""
     rise = ndimage.maximum_filter1d(np.gradient(np.nan_to_num(ppg)), 7)[found.index]
     usual, plain = (ndimage.median_filter(x, 21, mode="mirror") for x in (rise, found.near))
     return (found.near < 0.5) & (plain > 0.9) & (rise < STILL * usual) & (2 * found.period > PAUSE_S)
