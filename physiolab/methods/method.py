@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Batch', 'has_bfloat16', 'mixed_precision', 'uniform', 'normal', 'integers', 'Predictor', 'Export', 'Method']
 
-# %% ../../nbs/library/methods/method.ipynb #95d103fa
+# %% ../../nbs/library/methods/method.ipynb #1917e2ba
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -108,7 +109,7 @@ class Export:
     free_axis: int
     about: dict
 
-# %% ../../nbs/library/methods/method.ipynb #bd4e774f
+# %% ../../nbs/library/methods/method.ipynb #db4e14ae
 class Method(Predictor):
     """Base of every method that learns. Subclasses give `loss` and `generate`, or replace `predict` outright.
 
@@ -121,6 +122,7 @@ class Method(Predictor):
     """
 
     trains, evaluations = True, 1
+    draws = sys.maxsize  # how many examples its training will draw; set before `examples`, which need make no more
     from_noise = False  # whether predictions are random draws, and so have no fixed graph
     turns, needs_ecg = (0.0, 0.0), True  # set by its augmentation: SD of the turns it met; whether it always had an ECG
 

@@ -76,7 +76,7 @@ def pick_device(name: str = "auto") -> torch.device:
     devices = {"auto": "cuda" if gpus else "cpu", "cpu": "cpu"} | {gpu: gpu for gpu in (gpus and ["cuda", *gpus])}
     return torch.device(choose("device", name, devices))
 
-# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #75376a37
+# %% ../../nbs/bridges/09_training_on_a_gpu.ipynb #6948b9bb
 class Stepper:
     """One gradient step at a time: the optimisers, the generator, and the examples on the device."""
 
@@ -85,6 +85,7 @@ class Stepper:
     ) -> None:
         self.method, self.training, self.varied = method.train(), training, varied
         self.total = training.total_steps(len(windows))
+        method.draws = self.total * training.batch
         windows = remixed(windows, varied.remix) if varied.remix else windows
         analytic = [lambda x: method.trim(planar(x))] if varied.varies_batches else []
         self.examples = method.examples(windows, *analytic)

@@ -38,7 +38,7 @@ PIECE, OVERLAP = 2**16, 2**9  # samples drawn at a time, and more than the flow 
 DRIFT_S = 0.007  # how far the delay usually moves in the minutes after a calibration
 TRIAL = 4096  # samples in each of the corrupted recordings on which confidence is fitted: about two minutes
 
-# %% ../../../nbs/library/methods/beats_first/method.ipynb #d67f6885
+# %% ../../../nbs/library/methods/beats_first/method.ipynb #65918943
 class BeatsFirst(Method):
     """`tracker` and `drawer` hold the settings of the two networks, which train side by side in one `fit`."""
 
@@ -66,6 +66,7 @@ class BeatsFirst(Method):
         return [list(self.tracker.parameters()), list(self.drawer.parameters())]
 
     def examples(self, windows: Windows, encode: Any = None) -> Batch:
+        self.tracker.draws = self.draws
         tracked = self.tracker.examples(windows)
         return tracked | dict(zip(("sketch", "ecg"), map(self.tensor, drawing_examples(windows)), strict=True))
 

@@ -111,7 +111,7 @@ def stopped(found: Decoded, ppg: np.ndarray) -> np.ndarray:
     usual, plain = (ndimage.median_filter(x, 21, mode="mirror") for x in (rise, found.near))
     return (found.near < 0.5) & (plain > 0.9) & (rise < STILL * usual) & (2 * found.period > PAUSE_S)
 
-# %% ../../../nbs/library/methods/beats_first/tracker.ipynb #4814f21e
+# %% ../../../nbs/library/methods/beats_first/tracker.ipynb #519349c4
 class Tracker(Method):
     """Finds pulses. `pool` examples, a `simulated` share of them simulated, are made before training."""
 
@@ -128,7 +128,7 @@ class Tracker(Method):
         self.network = EncoderDecoder(FEATURES, len(OUTPUTS), time_width=0, **network)
 
     def examples(self, windows: Windows, encode: Any = None) -> Batch:
-        count, length = min(self.pool if self.training else 1000, 25 * len(windows)), self.crop + 128
+        count, length = min(min(self.pool, self.draws) if self.training else 1000, 25 * len(windows)), self.crop + 128
         x, y = (np.empty((count, rows, length), np.float16) for rows in (FEATURES, len(OUTPUTS)))
         records = list(labelled_records(windows).values())
         for k, example in enumerate(examples_of(records, self.borrowed, count, length, self.simulated)):
