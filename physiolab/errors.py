@@ -18,9 +18,9 @@ T = TypeVar("T")
 class InputError(ValueError):
     """A problem with the user's input; the message names the cause and the fix."""
 
-# %% ../nbs/library/errors.ipynb #b2b9a0fc
+# %% ../nbs/library/errors.ipynb #dfe0c057
 class NotTheSameHeart(InputError):
-    """The two signals given for calibration cannot be shown to follow each other."""
+    """Two signals cannot be shown to follow each other."""
 
 # %% ../nbs/library/errors.ipynb #c816bf4a
 def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:

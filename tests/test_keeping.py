@@ -14,7 +14,7 @@ import physiolab
 from physiolab import InputError
 from physiolab.data.catalogue import DATASETS
 from physiolab.data.simulate import simulate
-from physiolab.experiments.manifest import read_rows
+from physiolab.files.studies import read_rows
 from physiolab.signals.recording import Recording
 
 NAMES = ["Müller", "Möller", "Zoë"]

@@ -9,7 +9,8 @@ import physiolab
 from physiolab.data.simulate import simulate
 from physiolab.evaluation.metrics import f1
 from physiolab.evaluation.scores import read_scores
-from physiolab.experiments.manifest import find_dataset, read_rows
+from physiolab.experiments.manifest import find_dataset
+from physiolab.files.studies import read_rows
 from physiolab.signals.beats import r_peaks
 from physiolab.signals.recording import Recording
 
@@ -70,15 +71,26 @@ def test_bad_manifests_are_refused(cli, files, rows, message):
     assert not list(files.glob("model*"))
 
 
-def test_an_ecg_seconds_off_its_pulse_is_refused_until_the_manifest_asks_for_alignment(person, tmp_path):
+@pytest.mark.parametrize("rows", ["subject,file\nA,a.npz", "subject,file,target_file\nA,a.npz,a.npz"])
+def test_an_ecg_seconds_off_its_pulse_is_aligned_and_labelled(person, rows, tmp_path):
     np.savez(tmp_path / "a.npz", fs=250, ppg=person["ppg_wrist"].values, ecg=np.roll(person["ecg"].values, 1100))
-    (path := tmp_path / "study.csv").write_text("subject,file\nA,a.npz")
-    with pytest.raises(physiolab.InputError, match="Repeat the file"):
-        list(find_dataset(str(path)).recordings("ecg"))
-    path.write_text("subject,file,target_file\nA,a.npz,a.npz")
+    (path := tmp_path / "study.csv").write_text(rows)
+    assert find_dataset(str(path)).windows("ecg").aligned
     [recording] = find_dataset(str(path)).recordings("ecg")
     ecg = recording["target"]
     assert f1(ecg.start + r_peaks(ecg.values, ecg.fs), person.events["beats"], 0.1) > 0.95
+
+
+def test_a_file_that_cannot_be_paired_is_named_and_the_rest_train(cli, capsys, tmp_path):
+    people = [simulate(720 + k, 60, motion=0) for k in range(5)]
+    for k, person in enumerate(people):
+        ppg = np.random.default_rng(0).normal(size=15000) if k == 3 else person["ppg_wrist"].values
+        np.savez(f"{k}.npz", fs=250, ppg=ppg, ecg=people[0 if k == 4 else k]["ecg"].values)
+    (tmp_path / "study.csv").write_text("subject,file\n" + "".join(f"P{k},{k}.npz\n" for k in range(5)))
+    cli("train study.csv --method unet --steps 2 --split loso --folds 1 --jobs 1 --out model.safetensors")
+    assert set(read_scores("model.run/scores.csv")["subject"]) == {"P1"}
+    page = (tmp_path / "model.run/report.html").read_text()
+    assert "3.npz (row 5): The PPG has clear beats for only 0%" in page and "4.npz (row 6): Both are clear" in page
 
 
 def test_a_manifest_with_a_misspelt_column_is_refused(tmp_path):

@@ -110,9 +110,14 @@ def test_biopac_channels_keep_their_own_rates(tmp_path, monkeypatch):
     """No Biopac file is at hand, so this stands in for what bioread returns."""
     parts = [("PPG100C", 641, 64.0), ("ECG100C", 5000, 500.0)]
     channels = [SimpleNamespace(name=n, data=np.ones(k), samples_per_second=fs, units="V") for n, k, fs in parts]
-    monkeypatch.setattr("bioread.read_file", lambda path: SimpleNamespace(channels=channels))
+    marks = [SimpleNamespace(text="stand", sample_index=1000)]
+    file = SimpleNamespace(
+        channels=channels, event_markers=marks, samples_per_second=500, earliest_marker_created_at=None
+    )
+    monkeypatch.setattr("bioread.read_file", lambda path: file)
     (tmp_path / "a.acq").write_bytes(b"\0\0")
     assert [read(tmp_path / "a.acq").pick(kind).fs for kind in ("ppg", "ecg")] == [64, 500]
+    assert read(tmp_path / "a.acq").events["stand"].tolist() == [2]
 
 
 @pytest.mark.parametrize(

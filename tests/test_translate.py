@@ -13,6 +13,7 @@ import physiolab
 from physiolab import InputError
 from physiolab.data.simulate import simulate
 from physiolab.evaluation.metrics import f1
+from physiolab.inference.model import Model
 from physiolab.methods.beats_first import method as beats_first
 from physiolab.methods.beats_first import tracker
 from physiolab.signals.beats import nearest, r_peaks
@@ -43,6 +44,11 @@ def test_a_few_missing_samples_change_nothing(model, person, clean):
     assert result.coverage == clean.coverage > 0.99 and np.abs(times(result) - times(clean)).max() < 0.004
 
 
+def as_it_is(name):
+    """A bundled model that translates without calibration."""
+    return Model(replace(physiolab.load_model(name).checkpoint, personal=False))
+
+
 @pytest.mark.parametrize("name", ["ppg2ecg", "pulse", "scg"])
 @pytest.mark.parametrize("trouble", ["gap", "flat", "saturated", "white noise", "drifting noise"])
 def test_no_signal_is_invented_and_the_rest_stays_on_its_clock(person, name, trouble):
@@ -50,7 +56,7 @@ def test_no_signal_is_invented_and_the_rest_stays_on_its_clock(person, name, tro
     noise, spoilt = np.random.default_rng(0).normal(size=10000), x.copy()
     fills = {"gap": np.nan, "flat": 0, "saturated": 50, "white noise": noise, "drifting noise": noise.cumsum() / 20}
     spoilt[60 * 250 : 100 * 250] = fills[trouble]
-    before, after = (physiolab.translate({"x": v}, name, fs=250, channels={"source": "x"}) for v in (x, spoilt))
+    before, after = (physiolab.translate({"x": v}, as_it_is(name), fs=250, channels={"source": "x"}) for v in (x, spoilt))
     t = before.to_frame()["time_s"].to_numpy()
     inside, far = (t > 68) & (t < 92), (t < 45) | (t > 115)
     assert np.isnan(after.signal[inside]).all() and not after.confidence[inside].any()
@@ -132,7 +138,7 @@ def test_calibrating_a_cross_site_model_helps(person):
     truth = condition(person["scg_sternum"].values, 250, 125, 180 * 125, band=(2, 39))[8000:]
     r = [
         np.corrcoef(np.nan_to_num(m.translate(person, channels=roles).signal[8000:]), truth)[0, 1]
-        for m in (general, general.calibrate(person, channels=roles))
+        for m in (as_it_is("scg"), general.calibrate(person, channels=roles))
     ]
     assert r[1] > max(r[0], 0.7)
 

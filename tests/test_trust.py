@@ -13,7 +13,7 @@ from physiolab.data.hearts import simulate_heart
 from physiolab.data.impostors import synthetic_motion
 from physiolab.data.rhythms import Rhythm, invented_rhythm, read_rhythms
 from physiolab.data.simulate import simulate
-from physiolab.evaluation.beat_metrics import BeatList, best_delay, filled_pauses
+from physiolab.evaluation.beat_metrics import best_delay, filled_pauses
 from physiolab.evaluation.metrics import f1
 from physiolab.experiments.studies.non_hearts import non_hearts
 from physiolab.experiments.studies.references import cases
@@ -22,6 +22,7 @@ from physiolab.methods.beats_first import tracker
 from physiolab.methods.beats_first.decode import LONGEST, SHORTEST, best_path
 from physiolab.signals.beats import nearest
 from physiolab.signals.filters import resample
+from physiolab.signals.intervals import BeatList
 from physiolab.signals.quality import without_jumps
 from physiolab.signals.recording import ACC, Channel, Recording
 from physiolab.signals.rhythm import IRREGULAR, rhythm_of
@@ -243,3 +244,9 @@ def test_align_follows_a_step_of_the_delay_in_a_steady_heart(real, name, step):
     stepped = replace(ppg, values=np.interp(ppg.times - step * (ppg.times > 240), ppg.times, ppg.values))
     [(time, size)] = physiolab.align(Recording({"ecg": ecg}), Recording({"ppg": stepped})).fit.steps
     assert abs(time - 240) < 5 and abs(size - step) < 0.04
+
+
+def test_the_rate_alone_does_not_carry_beats_through_noise_on_a_walking_wrist(model):
+    person = simulate(seed=101, seconds=180)
+    person["ppg_wrist"].values[100 * 250 : 120 * 250] = np.random.default_rng(0).normal(0, 0.3, 20 * 250)
+    assert not model.translate(person).beats["time_s"].between(103, 117).any()

@@ -5,14 +5,28 @@
 # %% auto #0
 __all__ = ['demo', 'list_datasets', 'fetch', 'run', 'report', 'train', 'reproduce', 'bench']
 
-# %% ../../nbs/library/cli/experiments.ipynb #e736d203
+# %% ../../nbs/library/cli/experiments.ipynb #b72232e7
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from .options import Device, Init, Jobs, Out, Overwrite, Seed, Settings, Size, Steps, Task, settings
+from physiolab.cli.options import (
+    Device,
+    Folds,
+    Init,
+    Jobs,
+    Out,
+    Overwrite,
+    Seed,
+    Settings,
+    Size,
+    Split,
+    Steps,
+    Task,
+    settings,
+)
 
 # %% ../../nbs/library/cli/experiments.ipynb #9fdd45cb
 def demo(out: Annotated[Path, Option(help="Where to write the result.")] = Path("runs/demo"), jobs: Jobs = 0) -> None:
@@ -51,15 +65,15 @@ def fetch(name: Annotated[str, Argument(help="bidmc, senssmarttech, challenge201
 
     print(f"{name} is in {fetch_dataset(name)}")
 
-# %% ../../nbs/library/cli/experiments.ipynb #320ab86b
+# %% ../../nbs/library/cli/experiments.ipynb #80333825
 def run(
     dataset: Annotated[str, Option(help="A name from `physiolab datasets`, or a manifest.", show_default=False)],
     out: Out,
     method: Annotated[list[str] | None, Option(help="A name or FILE.py:NAME; may be repeated.")] = None,
     task: Task = "",
     size: Size = "compact",
-    folds: Annotated[str, Option(help="Fold numbers, as in 0,1. Default: all.")] = "",
-    split: Annotated[str, Option(help="loso, paper or K-fold. Default: the dataset's.")] = "",
+    folds: Folds = "",
+    split: Split = "",
     validation: Annotated[str, Option(help="subjects, or BeatFlow's overlapping windows.")] = "subjects",
     steps: Steps = None,
     support: Annotated[int | None, Option(help="Seconds (scg: beats) to calibrate on; 0 for none.")] = None,
@@ -94,7 +108,7 @@ def report(
 
     print(f"Wrote {write_report(folder, method or [])}")
 
-# %% ../../nbs/library/cli/experiments.ipynb #6180e814
+# %% ../../nbs/library/cli/experiments.ipynb #a21f8474
 def train(
     manifest: Annotated[str, Argument(help="A table of subject, file, source and target.", show_default=False)],
     out: Out,
@@ -105,7 +119,9 @@ def train(
     seed: Seed = 0,
     options: Settings = None,
     init: Init = "",
-    folds: Annotated[bool, Option(help="Cross-validate and report before the final model.")] = True,
+    folds: Folds = "",
+    split: Split = "",
+    no_folds: Annotated[bool, Option("--no-folds", help="Only train the final model.")] = False,
     jobs: Jobs = 0,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -115,14 +131,15 @@ def train(
     from physiolab.experiments.study import train_model
 
     experiment = Experiment(manifest, method, task, size, steps=steps, seed=seed, options=settings(options), init=init)
-    page = train_model(experiment, out, folds, jobs, device, overwrite)
+    chosen = None if no_folds else folds.replace(",", " ").split()
+    page = train_model(replace(experiment, split=split), out, chosen, jobs, device, overwrite)
     print(f"Wrote {out}" + (f" and {page}" if page else ""))
 
-# %% ../../nbs/library/cli/experiments.ipynb #79ef793b
+# %% ../../nbs/library/cli/experiments.ipynb #093dfad5
 def reproduce(
     study: Annotated[
         str,
-        Argument(help="troika, finger, beats-first, cross-site, learning-rates, outside, trust or a bundled model."),
+        Argument(help="A study, such as cross-site, trust or hrv; or a bundled model."),
     ],
     out: Annotated[Path, Option(help="The run folder.")] = Path("runs/published"),
     results: Annotated[Path, Option(help="Where the scores go.")] = Path("nbs/results"),

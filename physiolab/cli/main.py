@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['app', 'datasets', 'main']
 
-# %% ../../nbs/library/cli/main.ipynb #4b26f5b1
+# %% ../../nbs/library/cli/main.ipynb #f2dc223b
 import sys
 
 import typer
 
-from . import experiments, recordings
+from . import experiments, recordings, tables
 from ..errors import InputError
 
-# %% ../../nbs/library/cli/main.ipynb #074422d8
+# %% ../../nbs/library/cli/main.ipynb #3570f441
 app = typer.Typer(
     help="Turn one cardiovascular signal into another.",
     no_args_is_help=True,
@@ -25,6 +25,7 @@ datasets = typer.Typer(callback=experiments.list_datasets, invoke_without_comman
 datasets.command()(experiments.fetch)
 app.add_typer(datasets, name="datasets")
 for command in (
+    *(tables.beats, tables.hrv, tables.validate),
     *(experiments.demo, recordings.inspect, recordings.translate, recordings.calibrate, recordings.align),
     *(experiments.train, experiments.run, experiments.report, recordings.export),
     *(experiments.reproduce, experiments.bench),

@@ -5,14 +5,26 @@
 # %% auto #0
 __all__ = ['Plot', 'inspect', 'translate', 'calibrate', 'align', 'export']
 
-# %% ../../nbs/library/cli/recordings.ipynb #82bb2168
+# %% ../../nbs/library/cli/recordings.ipynb #c5613712
 import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Channels, Code, File, Json, ModelName, Out, Overwrite, Rate, pairs
+from physiolab.cli.options import (
+    Channels,
+    Code,
+    File,
+    Json,
+    ModelName,
+    Out,
+    Overwrite,
+    Rate,
+    ReferenceChannels,
+    ReferenceRate,
+    pairs,
+)
 from ..errors import InputError, choose
 from ..storage import atomic, check_free
 
@@ -27,7 +39,7 @@ def _plot_path(out: Path | None, default: str, overwrite: bool, *inputs: Path) -
     check_free([out or default], overwrite or not out, inputs)
     return out or Path(default)
 
-# %% ../../nbs/library/cli/recordings.ipynb #cf6a599e
+# %% ../../nbs/library/cli/recordings.ipynb #044863f9
 def inspect(
     file: File,
     fs: Rate = None,
@@ -36,16 +48,19 @@ def inspect(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Show a recording's channels, true rates, gaps and quality, and plot it."""
+    """Show a recording's channels, true rates, gaps, quality, start time and marks, and plot it."""
     from physiolab.files.read import read
     from physiolab.inference.figures import recording_figure
-    from physiolab.inference.inspection import describe
+    from physiolab.inference.inspection import clock_and_marks, describe
 
     recording = read(file, fs, pairs(channel))
     table, plot = describe(recording), _plot_path(out, f"{recording.name}.inspect.png", overwrite, *recording.files)
     with atomic(plot) as scratch:
         recording_figure(recording, table).savefig(scratch)
-    print(table.to_json(orient="index") if as_json else f"{table.round(3).to_string(na_rep='')}\nWrote {plot}")
+    text = (
+        f"{table.drop(columns='start_time').round(3).to_string(na_rep='')}\n{clock_and_marks(recording)}\nWrote {plot}"
+    )
+    print(table.to_json(orient="index") if as_json else text)
 
 # %% ../../nbs/library/cli/recordings.ipynb #8baaca3f
 def translate(
@@ -87,7 +102,7 @@ def translate(
     print(result.summary())
     print("Wrote", ", ".join(map(str, [out, *companions(out)])))
 
-# %% ../../nbs/library/cli/recordings.ipynb #a0a6b944
+# %% ../../nbs/library/cli/recordings.ipynb #e7688004
 def calibrate(
     file: File,
     out: Out,
@@ -98,8 +113,8 @@ def calibrate(
     seconds: Annotated[float, Option(help="How much to use.")] = 60,
     start: Annotated[float | None, Option(help="From this second on. Default: the cleanest stretch.")] = None,
     reference: Annotated[Path | None, Option(help="The ECG or target, if another device recorded it.")] = None,
-    reference_fs: Annotated[float | None, Option(help="Like --fs, for the reference.")] = None,
-    reference_channel: Annotated[list[str] | None, Option(help="Like --channel, for the reference.")] = None,
+    reference_fs: ReferenceRate = None,
+    reference_channel: ReferenceChannels = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model to one person, from a minute of both signals."""

@@ -25,11 +25,11 @@ from ..errors import InputError, choose
 from ..signals.recording import ACC, Recording
 from ..storage import atomic, cache_dir, data_dir
 
-# %% ../../nbs/library/data/catalogue.ipynb #ab9cdbb1
-CACHE_VERSION = 2  # raise it when a loader, the simulator or the cutting changes
+# %% ../../nbs/library/data/catalogue.ipynb #163b3a28
+CACHE_VERSION = 3  # raise it when a loader, the simulator or the cutting changes
 MOTION = {axis: axis for axis in ACC}
 
-# %% ../../nbs/library/data/catalogue.ipynb #25fda480
+# %% ../../nbs/library/data/catalogue.ipynb #2ee118f9
 @dataclass(frozen=True)
 class Dataset:
     """A source of recordings.
@@ -41,7 +41,6 @@ class Dataset:
         reference beats, and serves to test models
     origin : where a user gets the data; empty when it is built in
     ecg_split : how people are split for the `ecg` task; cross-site tasks use the cylinder paper's splits
-    aligned : whether clocks were aligned with the help of the target, which its scores then say
     two_clocks : whether source and target came from separate devices, so that scores carry the measured drift
     """
 
@@ -51,7 +50,6 @@ class Dataset:
     tasks: Mapping[str, Mapping[str, str]]
     origin: str = ""
     ecg_split: str = "4-fold"
-    aligned: bool = False
     two_clocks: bool = False
 
     @property
@@ -99,14 +97,24 @@ class Dataset:
         path = cache_dir() / f"{task}-{self.fingerprint(task)}.npz"
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent or damaged: make it again
             return load_windows(path)
-        windows = make_windows(self.recordings(task), TASKS[task])
-        save_windows(windows, path)
+        save_windows(windows := self.cut(task), path)
         return windows
 
-# %% ../../nbs/library/data/catalogue.ipynb #d4b7c9d3
+    def cut(self, task: str) -> Windows:
+        """The windows of `task`, made anew."""
+        return make_windows(self.recordings(task), TASKS[task])
+
+# %% ../../nbs/library/data/catalogue.ipynb #138e3b04
 def save_windows(windows: Windows, path: Path) -> None:
     """Write windows as one NumPy archive, with no pickled objects."""
-    about = json.dumps({"task": windows.spec.name, "simulated": windows.simulated, "dropped": windows.dropped})
+    about = json.dumps(
+        {
+            "task": windows.spec.name,
+            "simulated": windows.simulated,
+            "dropped": windows.dropped,
+            "aligned": windows.aligned,
+        }
+    )
     streams = {f"stream{k}": windows.streams[record] for k, record in enumerate(windows.streams)}
     arrays: dict = {"about": about, "streamed": np.array(list(windows.streams), str), **windows.arrays(), **streams}
     with atomic(path) as scratch:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['as_png', 'reconstructions', 'peak_alignment', 'learning_curve', 'error_against_motion', 'trajectory', 'fold_figures']
 
-# %% ../../nbs/library/evaluation/plots.ipynb #60be7fef
-import io
+# %% ../../nbs/library/evaluation/plots.ipynb #4f827e66
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -15,17 +14,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..data.catalogue import simulated_inputs
+from .pages import png
 from .scores import read_scores
 from ..methods.method import Predictor
 from ..signals.beats import nearest, r_peaks
 
-# %% ../../nbs/library/evaluation/plots.ipynb #1662e84c
+# %% ../../nbs/library/evaluation/plots.ipynb #ff56b052
 def as_png(figure: Figure) -> bytes:
     """The figure as an image, after which it is closed."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    image = png(figure)
     plt.close(figure)
-    return buffer.getvalue()
+    return image
 
 # %% ../../nbs/library/evaluation/plots.ipynb #ac86038e
 def _predictions(folder: Path) -> tuple[dict[str, np.ndarray], str]:

@@ -5,15 +5,13 @@
 # %% auto #0
 __all__ = ['DETAIL', 'cost', 'overview', 'verdicts', 'report']
 
-# %% ../../nbs/library/evaluation/report.ipynb #11066051
-import base64
+# %% ../../nbs/library/evaluation/report.ipynb #b47a4401
 import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -22,8 +20,10 @@ from matplotlib.figure import Figure
 
 from ..data.catalogue import simulated_inputs
 from ..data.tasks import TASKS
+from ..data.windows import UNPAIRED
 from ..errors import InputError
 from . import statistics
+from .pages import embedded, html_table, write_page
 from .plots import as_png, fold_figures
 from .scores import FORMAT, collect, read_scores, write_scores
 from ..methods.method import Predictor
@@ -80,15 +80,7 @@ def verdicts(tests: pd.DataFrame) -> list[str]:
         for (protocol, method, metric), group in lost.groupby(["protocol", "method", "metric"], sort=False)
     ]
 
-# %% ../../nbs/library/evaluation/report.ipynb #f4e16484
-def _embedded(figure: Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(as_png(figure)).decode()
-
-# %% ../../nbs/library/evaluation/report.ipynb #4a314154
-def _html(table: pd.DataFrame) -> str:
-    return table.to_html(border=0, na_rep="", float_format="{:.3g}".format, escape=True)
-
-# %% ../../nbs/library/evaluation/report.ipynb #a870c18b
+# %% ../../nbs/library/evaluation/report.ipynb #414eb916
 def _section(
     scores: pd.DataFrame, folders: dict[str, Path], outside: dict[str, str]
 ) -> tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]:
@@ -103,7 +95,9 @@ def _section(
             method = load_checkpoint(folders[name] / "model.safetensors", outside.get(name, "")).method
             costs.append({"dataset": dataset, "task": task, "method": name, **cost(method)})
         drawn = fold_figures(folders[name], method)
-        figures[f"{name}, {folders[name].name}"] = {caption: _embedded(figure) for caption, figure in drawn.items()}
+        figures[f"{name}, {folders[name].name}"] = {
+            caption: embedded(as_png(figure)) for caption, figure in drawn.items()
+        }
     local = ["dataset", "task"]
     tables = {"Paired Wilcoxon tests": tests.drop(columns=local).set_index(["protocol", "method", "other", "metric"])}
     if statistics.present(scores, DETAIL):
@@ -114,6 +108,9 @@ def _section(
         tables[f"Cost, on this machine's CPU with {torch.get_num_threads()} threads"] = (
             pd.DataFrame(costs).set_index("method").drop(columns=local)
         )
+    dropped = json.loads((next(iter(folders.values())) / "experiment.json").read_text())["data"]["dropped"]
+    if counts := {reason: count for reason, count in dropped.items() if not reason.startswith(UNPAIRED)}:
+        tables["Windows left out before any training"] = pd.Series(counts, name="windows").to_frame()
     flags = {
         "simulated": "Simulated data: these figures say nothing about real people.",
         "aligned_on_target": "Clocks were aligned with the help of the test target, which flatters timing scores.",
@@ -126,16 +123,17 @@ def _section(
         )
     section = {
         "title": f"{dataset}, {task}",
-        "flags": [text for column, text in flags.items() if scores[column].any()],
-        "main": _html(statistics.labelled(statistics.table(scores)).droplevel(local)),
+        "flags": [reason for reason in dropped if reason.startswith(UNPAIRED)]
+        + [text for column, text in flags.items() if scores[column].any()],
+        "main": html_table(statistics.labelled(statistics.table(scores)).droplevel(local)),
         "verdicts": verdicts(tests[tests["method"].isin(learned[:1])]),
-        "overview": _embedded(overview(scores)),
-        "tables": {caption: _html(table) for caption, table in tables.items()},
+        "overview": embedded(as_png(overview(scores))),
+        "tables": {caption: html_table(table) for caption, table in tables.items()},
         "figures": figures,
     }
     return section, tests, pd.DataFrame(costs)
 
-# %% ../../nbs/library/evaluation/report.ipynb #5aa0ee82
+# %% ../../nbs/library/evaluation/report.ipynb #81bff451
 def report(run: str | Path, methods: Sequence[str] = ()) -> Path:
     """Write `report.html` and `tables/` into a run folder, and return the page's path.
 
@@ -173,7 +171,4 @@ def report(run: str | Path, methods: Sequence[str] = ()) -> Path:
     )
     with atomic(run / "tables" / "summary.tex") as scratch:
         scratch.write_text(latex.to_latex(hrules=True).replace("±", r"$\pm$"), encoding="utf-8")
-    template = jinja2.Environment(loader=jinja2.PackageLoader("physiolab"), autoescape=True).get_template("report.html")
-    with atomic(run / "report.html") as scratch:
-        scratch.write_text(template.render(title=run.absolute().name, sections=sections), encoding="utf-8")
-    return run / "report.html"
+    return write_page("report.html", run / "report.html", title=run.absolute().name, sections=sections)

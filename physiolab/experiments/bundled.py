@@ -84,7 +84,7 @@ def _mixture() -> Windows:
         chain(real, DATASETS["challenge2015"].recordings("ecg"), _changing_hearts(_borrowed().rhythms)), TASKS["ecg"]
     )
 
-# %% ../../nbs/library/experiments/bundled.ipynb #0925867b
+# %% ../../nbs/library/experiments/bundled.ipynb #686e9df8
 class MixedBundle(Experiment):
     """`beats-first` on several datasets at once, with borrowed rhythms and artefact, and a longer reach."""
 
@@ -98,6 +98,8 @@ class MixedBundle(Experiment):
         return {"0": Fold(*(names + tuple(n for n in sides if sides[n] == side) for side, names in rest.items()))}
 
     def fit(self, method: Any, resume: Path | None, progress: bool) -> list[dict[str, float]]:
+        if not method.trains:
+            return super().fit(method, resume, progress)
         method.tracker.borrowed, (train, validation, _) = _borrowed(), self.parts()
         history = super().fit(method, resume, progress)
         # Bedside monitors delay their pulse, and a simulator knows no physiology that it was not given.
@@ -115,11 +117,11 @@ BUNDLES = {
     "scg": Bundle("vhd", "cylinder-endpoint", "scg-sliding", steps=1200, support=60, probes=("no-ecg",)),
 }
 
-# %% ../../nbs/library/experiments/bundled.ipynb #ff60a163
+# %% ../../nbs/library/experiments/bundled.ipynb #d06c80e9
 def build(name: str, out: Path) -> tuple[Checkpoint, pd.DataFrame]:
     """Train a bundled model in the run folder `out`. Returns it, with its own and the controls' scores."""
     experiments = plan(BUNDLES[name])
     scores = pd.concat(run_fold(experiment, experiment.folder(out)) for experiment in experiments)
     checkpoint = load_checkpoint(experiments[0].folder(out) / "model.safetensors")
     scores["method"] = scores["method"].str.replace(checkpoint.name, name)
-    return replace(checkpoint, upright=name == "pulse"), scores
+    return replace(checkpoint, upright=name == "pulse", personal=name == "scg"), scores

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['portable', 'read_record', 'Experiment', 'train', 'score', 'run_fold']
 
-# %% ../../nbs/library/experiments/experiment.ipynb #65d343b2
+# %% ../../nbs/library/experiments/experiment.ipynb #58899560
 import json
 import re
+import sys
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
@@ -20,7 +21,7 @@ import torch
 from ..data.catalogue import DATASETS, Dataset
 from ..data.folds import Fold, make_folds, support_and_query
 from ..data.tasks import TASKS
-from ..data.windows import Windows
+from ..data.windows import UNPAIRED, Windows
 from ..errors import InputError, choose
 from ..evaluation.evaluate import evaluate, parse_probe, per_subject, predictions
 from ..evaluation.scores import FORMAT, read_scores, write_scores
@@ -60,7 +61,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has run format {stored['format']}, newer than {FORMAT}. Upgrade physiolab.")
     return stored
 
-# %% ../../nbs/library/experiments/experiment.ipynb #1b1dd53c
+# %% ../../nbs/library/experiments/experiment.ipynb #7f09adfb
 @dataclass(frozen=True)
 class Experiment:
     """One method on one fold of one dataset. Empty or None means the default of the dataset, task or method.
@@ -157,6 +158,12 @@ class Experiment:
         """All the dataset's windows for the task."""
         return _windows(self.dataset, self.task, self.data.fingerprint(self.task))
 
+    def announce(self) -> None:
+        """Name each file that had to be left out, on the standard error."""
+        for reason in self.windows().dropped:
+            if reason.startswith(UNPAIRED):
+                print(reason, file=sys.stderr)
+
     def folds(self) -> dict[str, Fold]:
         """The folds of the split, by number."""
         return {str(k): fold for k, fold in enumerate(make_folds(self.windows().subject, self.split))}
@@ -248,7 +255,7 @@ def train(experiment: Experiment, folder: Path, device: str = "auto", progress: 
     resume.unlink(missing_ok=True)
     return load_checkpoint(model, experiment.method)
 
-# %% ../../nbs/library/experiments/experiment.ipynb #f5b2e303
+# %% ../../nbs/library/experiments/experiment.ipynb #72fbcd10
 def score(experiment: Experiment, method: Predictor, test: Windows, folder: Path) -> pd.DataFrame:
     """Predict and score the test windows; write predictions and scores into `folder`."""
     predicted = list(
@@ -269,7 +276,7 @@ def score(experiment: Experiment, method: Predictor, test: Windows, folder: Path
         fold=experiment.fold,
         simulated=test.simulated,
         uses_target=method.uses_target,
-        aligned_on_target=experiment.data.aligned,
+        aligned_on_target=test.aligned,
     )
     if experiment.data.two_clocks:
         scores["drift_ms_per_min"] = scores["subject"].map(drift_per_subject(test))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FOLD_NOTEBOOK', 'plan', 'execute', 'run']
 
-# %% ../../nbs/library/experiments/runner.ipynb #ac9f5e38
+# %% ../../nbs/library/experiments/runner.ipynb #07c3b338
 import json
 import multiprocessing
 import os
@@ -29,6 +29,7 @@ from ..data.tasks import TASKS
 from ..errors import InputError, choose, require
 from ..evaluation.scores import collect
 from .experiment import Experiment, run_fold
+from ..inference import batch
 from ..storage import atomic
 from ..training.fit import pick_device
 from ..training.outside import split_method
@@ -36,10 +37,11 @@ from ..training.outside import split_method
 # %% ../../nbs/library/experiments/runner.ipynb #9c8eb000
 FOLD_NOTEBOOK = Path(str(resources.files("physiolab"))) / "templates" / "fold.ipynb"
 
-# %% ../../nbs/library/experiments/runner.ipynb #e0bfbf4d
+# %% ../../nbs/library/experiments/runner.ipynb #0c53f23c
 def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = ()) -> list[Experiment]:
     """One checked experiment per method and fold, followed by the task's controls. No folds means all."""
     chosen = [replace(base, method=method).resolved() for method in dict.fromkeys(methods or [base.method])]
+    chosen[0].announce()
     known = chosen[0].folds()
     for fold in folds:
         choose("fold", fold, known)
@@ -133,13 +135,13 @@ def _executor(jobs: int, scheduler: str, gpus: int) -> Iterator[Executor]:
     finally:
         pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/library/experiments/runner.ipynb #857cc9d0
+# %% ../../nbs/library/experiments/runner.ipynb #671064e3
 def _outcomes(
     todo: list[Experiment], run: Path, jobs: int, scheduler: str, device: str, notebooks: bool, progress: bool
 ) -> Iterator[tuple[Experiment, str]]:
     on_gpu = not scheduler and pick_device(device).type == "cuda"
     gpus = torch.cuda.device_count() if on_gpu and ":" not in device else int(on_gpu)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = batch.cores()
     jobs = min(jobs or gpus or (min(cores, 8) if all(e.size == "compact" for e in todo) else 1), len(todo))
     threads = [1 if e.size == "compact" else max(1, cores // jobs) for e in todo]
     if jobs <= 1 and not scheduler:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['train_model']
 
-# %% ../../nbs/library/experiments/study.ipynb #c683daee
+# %% ../../nbs/library/experiments/study.ipynb #2ba499b6
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,22 +17,27 @@ from .runner import plan, run
 from ..storage import check_free
 from ..training.outside import split_method
 
-# %% ../../nbs/library/experiments/study.ipynb #a6e383ae
+# %% ../../nbs/library/experiments/study.ipynb #41cf5e90
 def train_model(
     experiment: Experiment,
     out: Path,
-    folds: bool = True,
+    folds: Sequence[str] | None = (),
     jobs: int = 0,
     device: str = "auto",
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path | None:
-    """Write the final model to `out`, and the folds to the folder `OUT.run`. Returns the report's path, if any."""
+    """Write the final model to `out`, and the folds to the folder `OUT.run`. Returns the report's path, if any.
+
+    `folds` are their numbers; empty means all, and None means none.
+    """
     check_free([out], overwrite, [*experiment.data.files(), experiment.init, split_method(experiment.method)[0]])
     final, folder = replace(experiment, split="all").resolved(), out.with_suffix(".run")
     if not final.recipe().kind.trains:
         raise InputError(f"{final.method} is a control and has nothing to train. Choose another --method.")
-    experiments = plan(experiment) if folds else []
+    experiments = [] if folds is None else plan(experiment, folds=folds)
+    if not experiments:
+        final.announce()
     final.finished(folder / "final")
     if experiments:
         run(experiments, folder, jobs, device=device, progress=progress)

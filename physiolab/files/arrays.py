@@ -57,7 +57,7 @@ def _rate_of(key: Key, scalars: Mapping[Key, float], signals: list[Key]) -> floa
         raise InputError(f"The rate of {'.'.join(key)} could be {stated}. Keep one, or name it fs_{key[-1]}.")
     return next(iter(best.values()), None)
 
-# %% ../../nbs/library/files/arrays.ipynb #6ac07a32
+# %% ../../nbs/library/files/arrays.ipynb #9fb39acb
 def from_arrays(variables: Mapping[str, Any], hints: Hints) -> Recording:
     """Arrays by name, in structs to any depth, with a time vector or a scalar rate beside them."""
     leaves = dict(_leaves(variables))
@@ -107,7 +107,9 @@ def from_arrays(variables: Mapping[str, Any], hints: Hints) -> Recording:
         shift = 0 if zero is None or part.clock is None else part.clock - zero
         channels += [(name, channel.delayed(shift)) for name, channel in part.channels.items()]
     return Recording(
-        dict(zip(distinct(name for name, _ in channels), (c for _, c in channels), strict=True)), clock=zero
+        dict(zip(distinct(name for name, _ in channels), (c for _, c in channels), strict=True)),
+        clock=zero,
+        started=parts[0].started,
     )
 
 # %% ../../nbs/library/files/arrays.ipynb #ff404789

@@ -5,14 +5,19 @@
 # %% auto #0
 __all__ = ['read_wfdb', 'read_edf', 'read_acq', 'read_xdf']
 
-# %% ../../nbs/library/files/clinical.ipynb #aa73f761
+# %% ../../nbs/library/files/clinical.ipynb #775a8721
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from datetime import date, datetime
 from pathlib import Path
 
 import numpy as np
 
 from .clocks import check_length, evenly_sampled, joined
+from .dates import END_OF, STARTED, moments_in
 from .naming import distinct, guess_kind
 from ..signals.recording import Channel, Recording
 
@@ -21,7 +26,21 @@ def _named(found: list[tuple[str, Channel]]) -> Recording:
     names = distinct(name.strip(" ,") or f"channel {k + 1}" for k, (name, _) in enumerate(found))
     return Recording({name: channel for name, (_, channel) in zip(names, found, strict=True)})
 
-# %% ../../nbs/library/files/clinical.ipynb #c4221d88
+# %% ../../nbs/library/files/clinical.ipynb #f3a619b2
+def _events(marks: Iterable[tuple[str, float]]) -> dict[str, np.ndarray]:
+    """The sorted times of (text, seconds) marks, by their text."""
+    times = defaultdict(list)
+    for text, seconds in marks:
+        times[text.strip() or "mark"].append(seconds)
+    return {text: np.sort(own) for text, own in times.items()}
+
+# %% ../../nbs/library/files/clinical.ipynb #a818b477
+def _zoned(started: datetime | None, notes: Iterable[str]) -> datetime | None:
+    """EDF and WFDB keep no zone, so our own files state their start again in a note."""
+    stated = [moment for note in notes if note.startswith(STARTED) for moment in moments_in(note.removeprefix(STARTED))]
+    return stated[0] if stated and stated[0].tzinfo else started
+
+# %% ../../nbs/library/files/clinical.ipynb #07312047
 def read_wfdb(path: Path) -> Recording:
     """A WFDB record, single or multi-segment, named by its header file."""
     import wfdb
@@ -34,9 +53,10 @@ def read_wfdb(path: Path) -> Recording:
     found = [
         (s.name or "", Channel(np.asarray(x), header.fs * per_frame, unit=s.units or "")) for s, x, per_frame in parts
     ]
-    return replace(_named(found), name=path.stem)
+    started = datetime.combine(header.base_date, header.base_time) if header.base_date and header.base_time else None
+    return replace(_named(found), name=path.stem, started=_zoned(started, header.comments or ()))
 
-# %% ../../nbs/library/files/clinical.ipynb #fb001691
+# %% ../../nbs/library/files/clinical.ipynb #000bf733
 def read_edf(path: Path) -> Recording:
     """EDF, EDF+C or EDF+D."""
     import edfio
@@ -60,24 +80,34 @@ def read_edf(path: Path) -> Recording:
         runs = zip(np.split(rows, breaks), onsets[[0, *breaks]], strict=True)
         channel = joined([Channel(run.ravel(), fs, onset, unit) for run, onset in runs])
         found.append((signal.label, replace(channel, values=channel.values[:-cut]) if min(padding) > 2 else channel))
-    return _named(found)
+    started, notes = None, edf.annotations
+    with suppress(ValueError):  # a date that is anonymised or malformed
+        started = datetime.combine(edf.startdate, edf.starttime) if edf.startdate > date(1985, 1, 1) else None
+    marks = [(note.text, note.onset) for note in notes if not note.text.startswith(STARTED)]
+    marks += [(END_OF + note.text, note.onset + note.duration) for note in notes if note.duration]
+    return replace(_named(found), events=_events(marks), started=_zoned(started, (note.text for note in notes)))
 
-# %% ../../nbs/library/files/clinical.ipynb #b60a395f
+# %% ../../nbs/library/files/clinical.ipynb #8c1f682e
 def read_acq(path: Path) -> Recording:
     """A Biopac AcqKnowledge file."""
     import bioread
 
-    channels = bioread.read_file(str(path)).channels
-    return _named([(c.name, Channel(np.asarray(c.data, float), c.samples_per_second, unit=c.units)) for c in channels])
+    file = bioread.read_file(str(path))
+    found = [(c.name, Channel(np.asarray(c.data, float), c.samples_per_second, unit=c.units)) for c in file.channels]
+    marks = [(mark.text, mark.sample_index / file.samples_per_second) for mark in file.event_markers or ()]
+    return replace(_named(found), events=_events(marks), started=file.earliest_marker_created_at)
 
-# %% ../../nbs/library/files/clinical.ipynb #d0dc7052
+# %% ../../nbs/library/files/clinical.ipynb #a0cb010b
 def read_xdf(path: Path) -> Recording:
     """Lab Streaming Layer's XDF: every regularly sampled stream of numbers, on the recorder's clock."""
     import pyxdf
 
     found: list[tuple[str, Channel]] = []
+    marks: list[tuple[str, float]] = []
     for stream in pyxdf.load_xdf(path, dejitter_timestamps=False)[0]:
         info, values = stream["info"], stream["time_series"]
+        if isinstance(values, list):  # a stream of text
+            marks += [(" ".join(row), time) for row, time in zip(values, stream["time_stamps"], strict=True)]
         if float(info["nominal_srate"][0]) and isinstance(values, np.ndarray) and len(values) > 1:
             described = (((info.get("desc") or [0])[0] or {}).get("channels") or [{}])[0] or {}
             labels = [(c.get("label") or [""])[0] or "" for c in described.get("channel", [])]
@@ -94,4 +124,4 @@ def read_xdf(path: Path) -> Recording:
             found += evenly_sampled(
                 stream["time_stamps"], dict(zip(distinct(names), values.T.astype(float), strict=True))
             ).items()
-    return replace(_named(found), clock=0.0)
+    return replace(_named(found), clock=0.0, events=_events(marks))

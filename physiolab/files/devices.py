@@ -6,13 +6,14 @@
 __all__ = ['YEAR_2000', 'e4_files', 'read_e4', 'read_embraceplus', 'polar_files', 'read_polar', 'read_shimmer',
            'read_opensignals']
 
-# %% ../../nbs/library/files/devices.ipynb #ffea2e89
+# %% ../../nbs/library/files/devices.ipynb #27f797e2
 import json
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta, timezone
 from itertools import islice
 from pathlib import Path
 
@@ -21,6 +22,7 @@ import pandas as pd
 
 from ..errors import InputError
 from .clocks import joined
+from .dates import EPOCH, later, moments_in
 from .naming import distinct
 from .text import decoded, read_text
 from .timestamps import Hints
@@ -50,7 +52,7 @@ def e4_files(path: Path) -> dict[str, Path]:
     }
     return files if found or path.is_dir() else {"bvp.csv": path}
 
-# %% ../../nbs/library/files/devices.ipynb #5e79d046
+# %% ../../nbs/library/files/devices.ipynb #e1919db9
 def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
     if "bvp.csv" not in files:
         raise InputError("Found no BVP.csv, so this is not an Empatica E4 export. Unpack it and pass a file inside.")
@@ -65,11 +67,13 @@ def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
                 channels[name] = Channel((values / counts).astype(np.float32), fs, start, unit)
     if "ibi.csv" in files and len(lines := files["ibi.csv"].read_text().splitlines()) > 1:
         events["beats"] = _e4_time(lines[0]) + np.array([float(line.split(",")[0]) for line in lines[1:] if line])
-    return Recording(channels, clock=0.0, events=events)
+    if "tags.csv" in files and (lines := files["tags.csv"].read_text().strip().splitlines()):
+        events["tags"] = np.array([_e4_time(line) for line in lines if line.strip()])
+    return Recording(channels, clock=0.0, events=events, started=EPOCH)
 
-# %% ../../nbs/library/files/devices.ipynb #010a7631
+# %% ../../nbs/library/files/devices.ipynb #abb5da22
 def read_e4(path: Path) -> Recording:
-    """An Empatica E4 folder, zip or file. `events["beats"]` is the device's own beat list."""
+    """An Empatica E4 folder, zip or file. Its events are the device's own `beats`, and the wearer's `tags`."""
     if not zipfile.is_zipfile(path):
         return _e4(e4_files(path))
     with zipfile.ZipFile(path) as archive:
@@ -78,12 +82,12 @@ def read_e4(path: Path) -> Recording:
             raise InputError("The archive holds several E4 sessions. Unpack it and pass the folder.")
         return _e4({name: zipfile.Path(archive, full) for name, full in zip(names, archive.namelist(), strict=True)})
 
-# %% ../../nbs/library/files/devices.ipynb #e481738f
+# %% ../../nbs/library/files/devices.ipynb #6b7295ec
 def read_embraceplus(paths: Sequence[Path]) -> Recording:
     """The Avro files of one wearing, joined on their clock."""
     import fastavro
 
-    pieces, peaks, wearers = defaultdict(list), [], set()
+    pieces, peaks, tags, wearers, zone = defaultdict(list), [], [], set(), 0
     for path in paths:
         with path.open("rb") as file:
             for record in fastavro.reader(file):
@@ -103,10 +107,15 @@ def read_embraceplus(paths: Sequence[Path]) -> Recording:
                             Channel(values, sensor["samplingFrequency"], sensor["timestampStart"] / 1e6, unit)
                         )
                 peaks += raw.get("systolicPeaks", {}).get("peaksTimeNanos", [])
+                tags += raw.get("tags", {}).get("tagsTimeMicros", [])
+                zone = zone or record.get("timezone") or 0  # seconds east of UTC
     if len(wearers) > 1:
         raise InputError("These Avro files come from several devices or people. Put each wearing in its own folder.")
     channels = {name: joined(parts) for name, parts in pieces.items()}
-    return Recording(channels, clock=0.0, events={"beats": np.unique(peaks) / 1e9} if peaks else {})
+    events = {
+        name: np.unique(ticks) / per for name, ticks, per in (("beats", peaks, 1e9), ("tags", tags, 1e6)) if ticks
+    }
+    return Recording(channels, clock=0.0, events=events, started=EPOCH.tz_convert(timezone(timedelta(seconds=zone))))
 
 # %% ../../nbs/library/files/devices.ipynb #1c97d78e
 def polar_files(path: Path) -> list[Path]:
@@ -117,17 +126,18 @@ def polar_files(path: Path) -> list[Path]:
         file for file in path.parent.iterdir() if file.stem.lower() in names and file.suffix == path.suffix
     ) or [path]
 
-# %% ../../nbs/library/files/devices.ipynb #b10de2dc
+# %% ../../nbs/library/files/devices.ipynb #bd6142d5
 def read_polar(path: Path, hints: Hints) -> Recording:
-    """Each sensor on the sensor's own clock. The first two optical channels are the PPG."""
-    channels = {}
+    """Each sensor on the sensor's own clock, dated by the phone's. The first two optical channels are the PPG."""
+    channels, started = {}, None
     for file in polar_files(path):
         table = read_text(file, replace(hints, fs=None))
+        started = later(table.started, -(table.clock or 0) - YEAR_2000) or started
         for name, channel in table.channels.items():
             if "timestamp" not in name.lower():
                 kind = {"channel 0": "ppg", "channel 1": "ppg2"}.get(name.lower(), "")
                 channels[name] = replace(channel, start=channel.start + (table.clock or 0) + YEAR_2000, kind=kind)
-    return Recording(channels, clock=0.0)
+    return Recording(channels, clock=0.0, started=started)
 
 # %% ../../nbs/library/files/devices.ipynb #d1c77c82
 def read_shimmer(path: Path, hints: Hints) -> Recording:
@@ -137,7 +147,7 @@ def read_shimmer(path: Path, hints: Hints) -> Recording:
     names = distinct(name.removeprefix(prefix[1] if prefix else "") for name in table.channels)
     return replace(table, channels=dict(zip(names, table.channels.values(), strict=True)))
 
-# %% ../../nbs/library/files/devices.ipynb #8df43bbd
+# %% ../../nbs/library/files/devices.ipynb #1931eb01
 def read_opensignals(path: Path) -> Recording:
     """An OpenSignals text file, in raw counts; channels are named after their sensors."""
     with path.open(encoding="utf-8-sig") as file:
@@ -149,4 +159,5 @@ def read_opensignals(path: Path) -> Recording:
             values = rows[:, offset + device["column"].index(label)]
             found.append((sensor, Channel(values, device["sampling rate"], unit="counts")))
         offset += len(device["column"])
-    return Recording(dict(zip(distinct(name for name, _ in found), (channel for _, channel in found), strict=True)))
+    channels = dict(zip(distinct(name for name, _ in found), (channel for _, channel in found), strict=True))
+    return Recording(channels, started=next(iter(moments_in(f"{device.get('date')} {device.get('time')}")), None))

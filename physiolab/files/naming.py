@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['PER_G', 'ABOUT', 'OTHER', 'WORDS', 'words', 'split_unit', 'distinct', 'guess_kind', 'in_g', 'recognise']
 
-# %% ../../nbs/library/files/naming.ipynb #983f4b84
+# %% ../../nbs/library/files/naming.ipynb #25c4b3f4
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
+from ..signals.filters import bandpass, bridge_gaps
+from ..signals.quality import HOP_S, regularity
 from ..signals.recording import ACC, Channel
 
 # %% ../../nbs/library/files/naming.ipynb #a6092cb4
@@ -87,7 +89,14 @@ def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
         name: replace(c, values=c.values if scale == 1 else c.values / scale, unit="g") for name, c in axes.items()
     }
 
-# %% ../../nbs/library/files/naming.ipynb #af572eb2
+# %% ../../nbs/library/files/naming.ipynb #9351c2b5
+def _pulsing(colour: Channel) -> float:
+    """How regular one of a camera's colours is, over its first minutes."""
+    x = bridge_gaps(colour.values[: round(300 * colour.fs)])
+    long_enough = colour.fs >= 10 and len(x) > 3 * HOP_S * colour.fs
+    return float(regularity(bandpass(x, colour.fs, (0.7, 8)), colour.fs).mean()) if long_enough else 0.0
+
+# %% ../../nbs/library/files/naming.ipynb #81b63c38
 def recognise(channels: dict[str, Channel]) -> dict[str, Channel]:
     """Fill in the kinds that the reader left empty."""
     kinds = {name: c.kind or guess_kind(name, c.unit) for name, c in channels.items()}
@@ -100,6 +109,10 @@ def recognise(channels: dict[str, Channel]) -> dict[str, Channel]:
         kinds |= {name: "" for name in switch if switch[name] and not all(switch.values())}
     if len(kinds) == 1 and not any(kinds.values()) and not re.search(f"{ABOUT}|{OTHER}", words(next(iter(kinds)))):
         kinds = dict.fromkeys(kinds, "ppg")  # a lone column can only be the input
+    colours = [name for name in kinds if words(name) in ("r", "g", "b", "red", "green", "blue")]
+    if len(colours) == 3 and "ppg" not in kinds.values():
+        # Red passes a finger best, but saturates on some phones.
+        kinds[max(colours, key=lambda name: _pulsing(channels[name]) + 0.1 * words(name).startswith("r"))] = "ppg"
     for kind in (*ACC, "ecg"):
         rivals = sorted(
             (name for name in kinds if kinds[name] == kind), key=lambda name: "ii" not in words(name).split()

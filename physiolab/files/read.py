@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'SUFFIXES', 'BINARY', 'TEXT', 'Format', 'format_of', 'files_of', 'recordings_in', 'read']
 
-# %% ../../nbs/library/files/read.ipynb #29d30c49
+# %% ../../nbs/library/files/read.ipynb #e4c99678
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +21,7 @@ import pandas as pd
 from ..errors import InputError
 from . import arrays, clinical, devices, layouts, tables, text
 from .clocks import check_length
+from .dates import in_zone, later
 from .frames import from_frame
 from .naming import in_g, recognise
 from .timestamps import Hints
@@ -195,7 +196,7 @@ def _from_memory(source: Any, hints: Hints) -> Recording:
         return from_frame(pd.DataFrame(source), hints)
     return arrays.from_arrays(source if isinstance(source, Mapping) else {"signal": np.asarray(source)}, hints)
 
-# %% ../../nbs/library/files/read.ipynb #946e4a2c
+# %% ../../nbs/library/files/read.ipynb #db7e6681
 def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | None = None) -> Recording:
     """Read a recording.
 
@@ -204,7 +205,8 @@ def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | Non
     source : a file, a folder that holds one recording, a DataFrame, an array, or a mapping of names to arrays
     fs : the rate in Hz, for data without timestamps; checked against the data's own rate where it has one
     channels : which channel is of which kind, as in `{"ppg": "green"}`, where the names leave a doubt. For a table,
-        `time` names the time column (or `none`) and `time_unit` gives its unit, such as `min` or `2.5ms`
+        `time` names the time column (or `none`) and `time_unit` gives its unit, such as `min` or `2.5ms`.
+        `time_zone`, such as `Europe/Berlin`, is the zone of dates that name none, and the one in which dates are shown
 
     >>> ppg = read(np.sin(np.arange(640) / 10), fs=64).pick("ppg")
     >>> ppg.values.shape, ppg.fs, float(ppg.end)
@@ -213,6 +215,7 @@ def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | Non
     if fs is not None and not 0 < fs < np.inf:
         raise InputError(f"The sampling rate must be a positive number of Hz, not {fs:g}.")
     channels = dict(channels or {})
+    zone = channels.pop("time_zone", "")
     hints = Hints(fs, channels.pop("time", ""), channels.pop("time_unit", ""), tuple(channels.values()))
     if isinstance(source, Recording):
         recording = source
@@ -243,9 +246,12 @@ def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | Non
         zero = min(channel.start for channel in found.values())
         found = {name: channel.delayed(-zero) for name, channel in recognise(found).items()}
         events = {name: times - zero for name, times in recording.events.items()}
+        clock = None if recording.clock is None else recording.clock + zero
         recording = replace(
-            recording, channels=found, events=events, clock=None if recording.clock is None else recording.clock + zero
+            recording, channels=found, events=events, clock=clock, started=later(recording.started, zero)
         )
     check_length(recording.duration - min(channel.start for channel in found.values()), 0)
-    recording = recording.assign(channels)
+    recording = replace(
+        recording.assign(channels), started=in_zone(recording.started, zone) if zone else recording.started
+    )
     return replace(recording, channels=in_g(dict(recording.channels)))

@@ -4,15 +4,16 @@
 
 # %% auto #0
 __all__ = ['HEAD_BYTES', 'HEAD_ROWS', 'MOST_COLUMNS', 'VALUE', 'UNIT', 'decoded', 'Cells', 'text_cells', 'Layout', 'find_header',
-           'read_text']
+           'text_frame', 'read_text']
 
-# %% ../../nbs/library/files/text.ipynb #44d7c4bb
+# %% ../../nbs/library/files/text.ipynb #4ae7a7a4
 import csv
 import gzip
 import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
@@ -142,11 +143,11 @@ def _compact(column: pd.Series, name: str) -> pd.Series:
     small = column.astype(np.float32)
     return small if not (small - column).abs().max() > 1e-4 * column.std() else column.copy()
 
-# %% ../../nbs/library/files/text.ipynb #3b1874ab
+# %% ../../nbs/library/files/text.ipynb #c4262bf6
 def _without_blank_rows(frame: pd.DataFrame, empty: set[int], path: Path, cells: Cells, timed: bool) -> pd.DataFrame:
     """A blank line is no sample, but a written NaN is one. Bare separators could be either."""
     with io.TextIOWrapper(_open(path), cells.encoding, "replace") as file:
-        texts = {k: line.strip(" \r\n") for k, line in enumerate(file, 1) if k in empty}
+        texts = {k: line.strip(" \r\n") for k, line in enumerate(islice(file, max(empty)), 1) if k in empty}
     blank = [k for k, text in texts.items() if not text.strip(cells.separator + " \t")]
     frame = frame.drop(blank)
     bare = [k for k in blank if texts[k].strip() and len(frame) and frame.index[0] < k < frame.index[-1]]
@@ -157,11 +158,9 @@ def _without_blank_rows(frame: pd.DataFrame, empty: set[int], path: Path, cells:
         )
     return frame
 
-# %% ../../nbs/library/files/text.ipynb #0ed422d0
-def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Layout] = find_header) -> Recording:
-    """Delimited text, plain or gzipped. `lay_out` finds the data and their names among the opening rows."""
-    cells = text_cells(path)
-    layout = lay_out(cells.rows)
+# %% ../../nbs/library/files/text.ipynb #e54f1438
+def text_frame(path: Path, cells: Cells, layout: Layout, timed: bool = True, rows: int | None = None) -> pd.DataFrame:
+    """The table's first `rows` rows, or all, under their line numbers. Unless `timed`, an empty row is in doubt."""
     first, names = layout.first, layout.names
     if len(names) > MOST_COLUMNS:
         raise InputError(
@@ -185,7 +184,7 @@ def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Lay
     empty: set[int] = set()
     with (
         _open(path) as file,
-        pd.read_csv(file, chunksize=2**21 // (len(names) + 3), **dialect, **shape, **options) as chunks,
+        pd.read_csv(file, nrows=rows, chunksize=2**21 // (len(names) + 3), **dialect, **shape, **options) as chunks,
     ):
         for chunk in chunks:
             chunk.index += first + 1
@@ -196,8 +195,18 @@ def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Lay
                 parts[k].append(_compact(chunk[k], name))
     frame = pd.DataFrame({k: pd.concat(parts.pop(k)) for k in range(len(names))}, copy=False)
     if empty:
-        frame = _without_blank_rows(frame, empty, path, cells, not hints.fs or any(map(is_time, names)))
+        frame = _without_blank_rows(frame, empty, path, cells, timed)
+    return frame.set_axis(names, axis=1)
+
+# %% ../../nbs/library/files/text.ipynb #ba32c0e4
+def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Layout] = find_header) -> Recording:
+    """Delimited text, plain or gzipped. `lay_out` finds the data and their names among the opening rows."""
+    cells = text_cells(path)
+    layout = lay_out(cells.rows)
+    frame = text_frame(path, cells, layout, not hints.fs or any(map(is_time, layout.names)))
     if layout.fs:
         hints = replace(hints, fs=layout.fs, time=hints.time or "none")
-    recording = from_frame(frame.set_axis(names, axis=1), replace(hints, unit=hints.unit or layout.unit))
-    return replace(recording, clock=layout.clock) if layout.clock else recording
+    recording = from_frame(frame, replace(hints, unit=hints.unit or layout.unit))
+    if not layout.clock:
+        return recording
+    return replace(recording, clock=layout.clock, started=pd.Timestamp(layout.clock, unit="s").round("ms"))

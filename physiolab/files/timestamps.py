@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SECONDS', 'GUESSED', 'SLOWEST_HZ', 'FASTEST_HZ', 'WEAK', 'FAIR', 'STRONG', 'EXCEL_1970', 'Hints', 'Reading',
-           'seconds_in', 'is_time', 'find_clock']
+           'seconds_in', 'is_time', 'dated', 'find_clock']
 
-# %% ../../nbs/library/files/timestamps.ipynb #f7e0d3e4
+# %% ../../nbs/library/files/timestamps.ipynb #b837f322
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..errors import InputError, choose
 from .clocks import usual_period
+from .dates import EPOCH, UNIX_YEARS, later, moments_in, zone_in
 from .naming import words
 
 # %% ../../nbs/library/files/timestamps.ipynb #22260c54
@@ -43,15 +44,16 @@ class Hints:
     unit: str = ""
     wanted: tuple[str, ...] = ()
 
-# %% ../../nbs/library/files/timestamps.ipynb #a18baf26
+# %% ../../nbs/library/files/timestamps.ipynb #ed50d0a0
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """A column as a clock: (row,) seconds, NaN where a row has no stamp, and what it reads at second 0 if known."""
+    """A column as a clock: (row,) seconds, NaN without a stamp; and its count and date at second 0, if known."""
 
     name: str
     t: np.ndarray
     zero: float | None
     evidence: int
+    started: pd.Timestamp | None = None
 
     @property
     def rate(self) -> float:
@@ -95,10 +97,10 @@ def _time_of_day(text: pd.Series, header: str, fs: float | None) -> np.ndarray:
     t[np.isfinite(t)] = np.unwrap(t[np.isfinite(t)], period=period, discont=0.9 * period)
     return np.append(t, np.nan)[codes]
 
-# %% ../../nbs/library/files/timestamps.ipynb #afc42725
-def _dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
+# %% ../../nbs/library/files/timestamps.ipynb #11491b5f
+def dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
     """Dates, durations or times of day, as objects or as text."""
-    name, readings = str(column.name), [column]
+    name, readings, zone = str(column.name), [column], getattr(column.dtype, "tz", None)
     if column.dtype.kind == "m":
         return Reading(name, column.dt.total_seconds().to_numpy(), None, STRONG)
     if column.dtype.kind != "M":
@@ -112,6 +114,7 @@ def _dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
         )
         if re.fullmatch(r"(?i)[\d:.,]+\s*([ap]m|utc|gmt)?", example):
             return Reading(name, _time_of_day(text, header, fs), None, STRONG)
+        zone = zone_in(example) or (EPOCH.tzinfo if "utc" in words(header).split() else None)
         if re.search(r"\d:\d\d:\d\d:\d", example):
             text = text.str.replace(
                 r"(\d:\d\d:\d\d):(\d{1,3})\b", lambda found: f"{found[1]}.{found[2]:0>3}", regex=True
@@ -130,9 +133,12 @@ def _dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
         return None
     starts = {own.iloc[0] for own, merit in zip(inner, merits, strict=True) if merit == merits[best]}
     t = (readings[best] - inner[best].iloc[0]).dt.total_seconds().to_numpy(float, na_value=np.nan)
-    return Reading(name, t, inner[best].iloc[0].timestamp() if len(starts) == 1 else None, STRONG)
+    if len(starts) > 1:
+        return Reading(name, t, None, STRONG)
+    first = starts.pop()
+    return Reading(name, t, first.timestamp(), STRONG, first.tz_convert(zone) if first.tzinfo else first)
 
-# %% ../../nbs/library/files/timestamps.ipynb #8879503e
+# %% ../../nbs/library/files/timestamps.ipynb #d9a0e8fe
 def _counted(column: pd.Series, unit: str, hints: Hints) -> Reading | str | None:
     """Numbers as a clock; or why their unit cannot be told; or None if nothing suggests that they are one."""
     name, known = str(column.name), column.dropna()
@@ -163,9 +169,11 @@ def _counted(column: pd.Series, unit: str, hints: Hints) -> Reading | str | None
             return f"{name!r} counts in {what}. Pass --fs HZ, or give --channel time_unit=1ms."
     scale = stated or next(iter(unix or likely), 1)
     zero = (origin - EXCEL_1970) * scale if scale == 86400 and 2e4 < origin < 8e4 else float(origin) * scale
-    return Reading(name, ticks * scale, zero, STRONG if stated or unix else FAIR if named else WEAK)
+    epoch = EPOCH.tz_localize(None) if scale == 86400 else EPOCH  # a spreadsheet's days are local
+    started = later(epoch, zero) if UNIX_YEARS[0] < zero < UNIX_YEARS[1] else None
+    return Reading(name, ticks * scale, zero, STRONG if stated or unix else FAIR if named else WEAK, started)
 
-# %% ../../nbs/library/files/timestamps.ipynb #392f25b5
+# %% ../../nbs/library/files/timestamps.ipynb #c8e4dbd8
 def _readings(frame: pd.DataFrame, units: Mapping[str, str], hints: Hints) -> Iterator[Reading | str]:
     for name in [hints.time] if hints.time else frame:
         column = frame[name]
@@ -176,11 +184,29 @@ def _readings(frame: pd.DataFrame, units: Mapping[str, str], hints: Hints) -> It
         if (
             reading := _counted(column, units[name], hints)
             if counted
-            else _dated(column, f"{name} {units[name]}", hints.fs)
+            else dated(column, f"{name} {units[name]}", hints.fs)
         ):
             yield reading
 
-# %% ../../nbs/library/files/timestamps.ipynb #e090549f
+# %% ../../nbs/library/files/timestamps.ipynb #109fc1e8
+def _started(frame: pd.DataFrame, readings: list[Reading]) -> pd.Timestamp | None:
+    """The moment of the first reading's second 0: its own, another column's, or from a date beside a time of day."""
+    row = min(1, len(frame) - 1)  # the first line may be cut
+    days = [
+        moments_in(str(frame[name].iloc[row]).strip())
+        for name in frame
+        if re.search(r"\b(date|datum|day)\b", words(name))
+    ]
+    for reading in readings:
+        began, both = reading.started, np.isfinite(reading.t[:9999] + readings[0].t[:9999])
+        if began is None and days and len(days[0]) == 1 and re.match(r"\d+:\d\d:", str(frame[reading.name].iloc[row])):
+            began = days[0][0].normalize()
+        if began is not None and both[row:].any():
+            at = row + int(both[row:].argmax())
+            return later(began, reading.t[at] - readings[0].t[at])
+    return None
+
+# %% ../../nbs/library/files/timestamps.ipynb #3554069a
 def find_clock(frame: pd.DataFrame, units: Mapping[str, str], hints: Hints) -> tuple[Reading | None, set[str]]:
     """The reading to go by, or None if the stated rate is; and the columns that are clocks rather than signals."""
     if hints.unit and not seconds_in(hints.unit):
@@ -220,7 +246,7 @@ def find_clock(frame: pd.DataFrame, units: Mapping[str, str], hints: Hints) -> t
                 f"{best.name!r} gives {rates[best]:.4g} Hz and {other.name!r} gives {rates[other]:.4g} Hz. "
                 "Pass --channel time=NAME."
             )
-    return best, clocks
+    return replace(best, started=_started(frame, [best, *readings])), clocks
 
 # %% ../../nbs/library/files/timestamps.ipynb #fb1e8690
 def _unevenness(t: np.ndarray) -> float:

@@ -56,10 +56,10 @@ def r_peaks(ecg: np.ndarray, fs: float) -> np.ndarray:
     peaks = nearest_maximum(x, centres[keep], round(0.05 * fs)) / fs
     return peaks[(np.diff(peaks, prepend=-1) > 0.15) & (peaks > 0) & (peaks < (len(x) - 1) / fs)]
 
-# %% ../../nbs/library/signals/beats.ipynb #388c2459
-def qrs_centres(ecg: np.ndarray, fs: float) -> np.ndarray:
+# %% ../../nbs/library/signals/beats.ipynb #52f6b0d2
+def qrs_centres(ecg: np.ndarray, fs: float, peaks: np.ndarray | None = None) -> np.ndarray:
     """The centre of each QRS complex's energy, in seconds. Unlike a peak, it cannot hop between the R and S waves."""
-    times = r_peaks(ecg, fs)
+    times = r_peaks(ecg, fs) if peaks is None else peaks
     if not len(times):
         return times
     energy, reach = bandpass(bridge_gaps(ecg), fs, (8, 40), order=2) ** 2, round(0.1 * fs)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['ACC', 'KINDS', 'Channel', 'skipping', 'Recording']
 
-# %% ../../nbs/library/signals/recording.ipynb #e2a838e6
+# %% ../../nbs/library/signals/recording.ipynb #467d00ba
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +94,7 @@ def skipping(pieces: Sequence[Channel]) -> Channel:
         else pieces[0]
     )
 
-# %% ../../nbs/library/signals/recording.ipynb #314899ba
+# %% ../../nbs/library/signals/recording.ipynb #1af10a17
 @dataclass(frozen=True, eq=False)
 class Recording:
     """Channels on one clock, from one person.
@@ -104,9 +105,10 @@ class Recording:
     name, subject : the record, and the person (or group that may be one person) it came from
     clock : what the device's clock read at second 0 (Unix time, if it keeps dates), when the file says
     simulated : whether the signals are synthetic
-    events : named event times in seconds, such as a device's own `beats`
+    events : named event times in seconds: a device's own `beats`, its wearer's `tags`, or annotations by their text
     files : what it was read from, which no output may replace
     chosen : the kinds whose channel the user named
+    started : the date and time at second 0, with its zone if the file gives one
     """
 
     channels: Mapping[str, Channel]
@@ -117,6 +119,7 @@ class Recording:
     events: Mapping[str, np.ndarray] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     chosen: tuple[str, ...] = ()
+    started: datetime | None = None
 
     def __getitem__(self, name: str) -> Channel:
         return self.channels[self._key(name)]

@@ -43,7 +43,7 @@ def locate_model(name: str | Path) -> Path:
         return choose("model (or no such file)", str(name), bundled)
     return Path(name)
 
-# %% ../../nbs/library/training/checkpoint.ipynb #712e589d
+# %% ../../nbs/library/training/checkpoint.ipynb #0e651e70
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A trained method and its provenance.
@@ -55,6 +55,7 @@ class Checkpoint:
     simulated : whether all its training data was simulated
     calibrated : whether it has been fitted to one person
     upright : whether it expects pulses that point up, so that inverted ones are to be turned over first
+    personal : whether it is of no use until calibrated, so that `translate` asks for that
     channels : what the user's files called each role, which `translate` then looks for
     subjects : the `dataset/subject` names that a format 1 file held; they are never written again
     """
@@ -68,6 +69,7 @@ class Checkpoint:
     upright: bool = False
     channels: dict[str, str] = field(default_factory=dict)
     subjects: tuple[str, ...] = ()
+    personal: bool = False
 
     def save(self, path: str | Path) -> None:
         """Write the file whole, or not at all."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'cases']
 
-# %% ../../../nbs/library/experiments/studies/references.ipynb #eed659b2
+# %% ../../../nbs/library/experiments/studies/references.ipynb #6badd12e
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +13,10 @@ import numpy as np
 from scipy.io import loadmat
 
 from ...data.catalogue import DATASETS
-from ...evaluation.beat_metrics import BeatList
 from ..bundled import HELD_OUT_WRIST, challenge_side
 from ...signals.beats import r_peaks
 from ...signals.filters import spans
+from ...signals.intervals import BeatList
 from ...signals.recording import ACC, Channel, Recording
 from ...signals.rhythm import STEADY, rhythm_of
 

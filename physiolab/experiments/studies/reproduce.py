@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOBS', 'reproduce']
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #4bd8e951
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #9613ceb6
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..bundled import BUNDLES, build
 from ..runner import run
 from . import outside, published
 from .trust import trust_scores, trust_text
+from .variability import hrv_scores, hrv_table
 from ...inference.model import load_model
 from ...storage import data_dir
 from ...training.checkpoint import WEIGHTS
@@ -57,12 +58,19 @@ def _trust(out: Path, results: Path, jobs: int) -> Path:
     print(trust_text(scores))
     return results / "trust.csv"
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #b8e15d70
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #b54ab0f9
+def _hrv(out: Path, results: Path, jobs: int) -> Path:
+    write_scores(scores := hrv_scores(), results / "hrv.csv")
+    print(hrv_table(scores).round(1).to_string(na_rep=""))
+    return results / "hrv.csv"
+
+
 JOBS: dict[str, Callable[[Path, Path, int], Path]] = {
     **{study: partial(_folds, study) for study in published.STUDIES},
     "learning-rates": _rates,
     "outside": _outside,
     "trust": _trust,
+    "hrv": _hrv,
     **{name: partial(_bundle, name) for name in BUNDLES},
 }
 
