@@ -10,11 +10,11 @@ __all__ = []
 import importlib
 from typing import Any
 
-# %% ../nbs/library/api.ipynb #f6586674
+# %% ../nbs/library/api.ipynb #e4daf88b
 _HOMES = dict.fromkeys(("load_model", "translate", "calibrate"), "inference.model")
 _HOMES |= {"read": "files.read", "align": "inference.pairing", "InputError": "errors", "Method": "methods.method"}
 _HOMES |= {"beats": "inference.finding", "beats_folder": "inference.folders", "hrv": "inference.hrv"}
-_HOMES |= {"validate": "inference.validation"}
+_HOMES |= {"validate": "inference.validation", "windows": "experiments.exchange", "score": "experiments.exchange"}
 _HOMES |= {"Recipe": "training.recipe", "Training": "training.fit", "Augmentation": "training.augmentation"}
 
 # %% ../nbs/library/api.ipynb #cf6959c0

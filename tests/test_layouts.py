@@ -383,3 +383,11 @@ def test_the_awkward_files(real):
         beats = physiolab.translate(folder / case.file, fs=fs, channels=channels).beats
         assert abs(len(beats) - case.n_beats) <= 2, case.case
         assert not len(beats) or abs(60 / beats["interval_s"].mean() - case.mean_hr_bpm) < 1, case.case
+
+
+def test_frames_that_are_lost_one_at_a_time_do_not_move_the_rest():
+    rng = np.random.default_rng(0)
+    t = np.flatnonzero(rng.random(3000) > 0.15 * (np.arange(3000) // 300 % 2)) / 30
+    stamps = np.maximum.accumulate(t + rng.exponential(0.012, len(t))).round(3)
+    ppg = read({"time": stamps, "ppg": t}).pick("ppg")  # each sample holds its true time
+    assert np.nanstd(ppg.values - ppg.times) < 0.03

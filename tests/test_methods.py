@@ -18,7 +18,7 @@ from physiolab.training.presets import recipes
 
 windows_of = cache(lambda task: simulated_windows(task, people=2, seconds=30))
 EVERY = [(task, name) for task in ("ecg", "pulse") for name in recipes(task)]
-EVERY += [("scg", "cylinder-endpoint"), ("scg", "own-beat"), ("scg-sliding", "cylinder-endpoint")]
+EVERY += [("scg", "cylinder-bridge"), ("scg", "own-beat"), ("scg-sliding", "cylinder-bridge")]
 
 
 @cache
@@ -34,6 +34,7 @@ def build(task, name):
     recipe = recipes(task)[name]
     if name == "beats-first":
         recipe = recipe.but(tracker=recipe.settings["tracker"] | {"pool": 60})
+    recipe = recipe.overridden({"remix": min(recipe.augmentation.remix, 20)})
     torch.manual_seed(0)
     return recipe, recipe.build(TASKS[task])
 

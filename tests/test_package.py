@@ -46,10 +46,17 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
 
 
+def test_beats_and_hrv_never_import_torch(save, person, tmp_path):
+    save(tmp_path / "a.csv", person, ppg="ppg_wrist")
+    probe = "import sys, physiolab as p; p.hrv('a.csv'); p.beats_folder('.', 'out');"
+    probe += "print({'torch', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True, cwd=tmp_path).strip() == "set()"
+
+
 def test_a_missing_extra_names_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
-        require("onnxruntime", "onnx")
+        require("onnxscript", "onnx")
 
 
 def test_the_docs_name_every_option_and_link_to_files_that_exist():

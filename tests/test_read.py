@@ -156,3 +156,36 @@ def test_a_polar_session_counts_once_under_its_ppg_file(real):
 def test_a_real_shimmer_export(real):
     recording = read(real("formats") / "shimmer" / "semicolon.csv")
     assert recording.pick("acc_x").unit == "g" and not recording.find("ppg")
+
+
+def test_a_library_s_fault_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    edfio.Edf([edfio.EdfSignal(np.sin(np.arange(640.0)), 64, label="ppg")]).write(tmp_path / "a.edf")
+    monkeypatch.setattr(edfio, "read_edf", lambda path: None)  # an old version, which lacks an argument
+    with pytest.raises(TypeError, match="keyword argument"):
+        read(tmp_path / "a.edf")
+    monkeypatch.delattr(edfio, "read_edf")
+    with pytest.raises(AttributeError):
+        read(tmp_path / "a.edf")
+
+
+@pytest.mark.parametrize("clock", ["even", "jittered", "hole", "dates", "none", "cut"])
+def test_a_file_read_in_slabs_is_the_file_read_whole(clock, tmp_path, monkeypatch):
+    rng, t = np.random.default_rng(0), np.arange(60000) / 64
+    t = np.delete(t, np.s_[19990:21000]) if clock == "hole" else t
+    stamps = (
+        pd.to_datetime(1.7e9 + t, unit="s")
+        if clock == "dates"
+        else t + rng.uniform(0, 0.004, len(t)) * (clock == "jittered")
+    )
+    table = pd.DataFrame({"time": stamps, "ppg": np.sin(t).round(5)})
+    (path := tmp_path / "a.csv").write_text(
+        table.iloc[:, int(clock == "none") :].to_csv(index=False) + "9" * (clock == "cut")
+    )
+    whole = read(path, 64)
+    monkeypatch.setattr("physiolab.files.delimited.BLOCK_BYTES", 2**16)
+    monkeypatch.setattr("physiolab.files.delimited.SLAB_CELLS", 20000)
+    monkeypatch.setattr("physiolab.files.frames.SHARED", 2000)
+    parts = read(path, 64)
+    assert parts.started == whole.started and abs(parts.duration - whole.duration) < 0.02
+    assert np.nanmax(np.abs(parts["ppg"].values - np.sin(parts["ppg"].times))) < 0.005
+    assert np.isnan(parts["ppg"].values).sum() == np.isnan(whole["ppg"].values).sum()

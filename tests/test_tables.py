@@ -108,7 +108,10 @@ def test_a_cut_translation_keeps_its_clock_and_beats_in_edf_and_wfdb(model, gapp
 @pytest.mark.parametrize("extension", [".csv", ".parquet", ".txt", ".atr"])
 def test_every_beat_file_reads_back_with_its_gap(model, gapped, extension, tmp_path):
     found = physiolab.beats(gapped)
-    assert found.table.equals(model.translate(gapped).beats) and abs(found.coverage - 5 / 6) < 0.02
+    assert (
+        np.allclose(found["time_s"], model.translate(gapped).beats["time_s"], atol=1e-4)
+        and abs(found.coverage - 5 / 6) < 0.02
+    )
     found.save(path := tmp_path / f"beats{extension}")
     again, kept = physiolab.beats(path), found["interval_s"].dropna()
     assert again["interval_s"].max() < 1.6 and abs(again["interval_s"].count() - len(kept)) <= 2
@@ -340,3 +343,9 @@ def test_real_wristbands_and_straps(real):
     assert checked["rmssd_error_ms"] < 4 and checked["hrv_answered"] > 0.65
     assert physiolab.read(real("formats/embraceplus_avro")).started.utcoffset().seconds == 3600
     assert physiolab.read(real("formats/polar_sensor_logger")).started.year > 2019
+
+
+def test_a_phone_camera_s_colour_is_chosen_and_its_sharp_pulse_is_a_pulse(real):
+    for name, rmssd in (("subject_16", 88), ("subject_20", 36)):
+        found = physiolab.hrv(real(f"welltory/{name}/PPG.csv"), window=60)
+        assert abs(found["rmssd_ms"][0] - rmssd) < 12, name

@@ -15,11 +15,11 @@ from physiolab.data.simulate import simulate
 from physiolab.evaluation.metrics import f1
 from physiolab.inference.model import Model
 from physiolab.methods.beats_first import method as beats_first
-from physiolab.methods.beats_first import tracker
+from physiolab.methods.beats_first import tracking
 from physiolab.signals.beats import nearest, r_peaks
 from physiolab.signals.filters import condition, resample
 from physiolab.signals.recording import Recording
-from physiolab.training.checkpoint import locate_model
+from physiolab.storage import locate_model
 
 
 def times(result):
@@ -56,7 +56,9 @@ def test_no_signal_is_invented_and_the_rest_stays_on_its_clock(person, name, tro
     noise, spoilt = np.random.default_rng(0).normal(size=10000), x.copy()
     fills = {"gap": np.nan, "flat": 0, "saturated": 50, "white noise": noise, "drifting noise": noise.cumsum() / 20}
     spoilt[60 * 250 : 100 * 250] = fills[trouble]
-    before, after = (physiolab.translate({"x": v}, as_it_is(name), fs=250, channels={"source": "x"}) for v in (x, spoilt))
+    before, after = (
+        physiolab.translate({"x": v}, as_it_is(name), fs=250, channels={"source": "x"}) for v in (x, spoilt)
+    )
     t = before.to_frame()["time_s"].to_numpy()
     inside, far = (t > 68) & (t < 92), (t < 45) | (t > 115)
     assert np.isnan(after.signal[inside]).all() and not after.confidence[inside].any()
@@ -92,7 +94,7 @@ def test_any_length_is_covered_or_the_minimum_is_named(person, name):
 
 
 def test_pieces_join_without_a_seam(model, person, clean, monkeypatch):
-    monkeypatch.setattr(tracker, "PIECE", 1024)
+    monkeypatch.setattr(tracking, "PIECE", 1024)
     monkeypatch.setattr(beats_first, "PIECE", 2048)
     result = model.translate(person["ppg_wrist"].values, fs=250)
     assert np.abs(times(result) - times(clean)).max() < 5e-4 and np.nanmax(np.abs(result.signal - clean.signal)) < 0.1

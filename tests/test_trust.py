@@ -18,7 +18,7 @@ from physiolab.evaluation.metrics import f1
 from physiolab.experiments.studies.non_hearts import non_hearts
 from physiolab.experiments.studies.references import cases
 from physiolab.experiments.studies.trust import score_beats
-from physiolab.methods.beats_first import tracker
+from physiolab.methods.beats_first import tracking
 from physiolab.methods.beats_first.decode import LONGEST, SHORTEST, best_path
 from physiolab.signals.beats import nearest
 from physiolab.signals.filters import resample
@@ -146,7 +146,7 @@ def test_a_clean_pulse_has_no_jumps_even_when_held_between_samples(bpm):
 def test_blocks_join_without_a_seam(model, monkeypatch):
     ppg = simulate(503, 900, motion=0)["ppg_wrist"].values
     whole = times(model.translate(ppg, fs=250))
-    monkeypatch.setattr(tracker, "BLOCK", 8192)
+    monkeypatch.setattr(tracking, "BLOCK", 8192)
     assert np.abs(times(model.translate(ppg, fs=250)) - whole).max() < 1e-3
 
 

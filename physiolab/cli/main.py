@@ -13,7 +13,7 @@ import typer
 from . import experiments, recordings, tables
 from ..errors import InputError
 
-# %% ../../nbs/library/cli/main.ipynb #3570f441
+# %% ../../nbs/library/cli/main.ipynb #d8d87596
 app = typer.Typer(
     help="Turn one cardiovascular signal into another.",
     no_args_is_help=True,
@@ -27,7 +27,14 @@ app.add_typer(datasets, name="datasets")
 for command in (
     *(tables.beats, tables.hrv, tables.validate),
     *(experiments.demo, recordings.inspect, recordings.translate, recordings.calibrate, recordings.align),
-    *(experiments.train, experiments.run, experiments.report, recordings.export),
+    *(
+        experiments.train,
+        experiments.run,
+        experiments.report,
+        experiments.windows,
+        experiments.score,
+        recordings.export,
+    ),
     *(experiments.reproduce, experiments.bench),
 ):
     app.command()(command)

@@ -6,7 +6,7 @@
 __all__ = ['CACHE_VERSION', 'MOTION', 'DATASETS', 'Dataset', 'save_windows', 'load_windows', 'Prepared', 'simulated_windows',
            'simulated_inputs']
 
-# %% ../../nbs/library/data/catalogue.ipynb #6304009b
+# %% ../../nbs/library/data/catalogue.ipynb #29a05951
 import hashlib
 import json
 import zipfile
@@ -18,18 +18,19 @@ from pathlib import Path
 import numpy as np
 
 from . import public, wearable, wrists
+from .screening import bedside_faults
 from .simulate import simulate
 from .tasks import TASKS, Task
-from .windows import Inputs, Windows, make_windows
+from .windows import Inputs, Screen, Windows, make_windows
 from ..errors import InputError, choose
 from ..signals.recording import ACC, Recording
 from ..storage import atomic, cache_dir, data_dir
 
-# %% ../../nbs/library/data/catalogue.ipynb #163b3a28
-CACHE_VERSION = 3  # raise it when a loader, the simulator or the cutting changes
+# %% ../../nbs/library/data/catalogue.ipynb #e6961a51
+CACHE_VERSION = 5  # raise it when a loader, the simulator or the cutting changes
 MOTION = {axis: axis for axis in ACC}
 
-# %% ../../nbs/library/data/catalogue.ipynb #2ee118f9
+# %% ../../nbs/library/data/catalogue.ipynb #c25eb608
 @dataclass(frozen=True)
 class Dataset:
     """A source of recordings.
@@ -42,6 +43,8 @@ class Dataset:
     origin : where a user gets the data; empty when it is built in
     ecg_split : how people are split for the `ecg` task; cross-site tasks use the cylinder paper's splits
     two_clocks : whether source and target came from separate devices, so that scores carry the measured drift
+    screen : finds the faults that drop a window
+    block : the name under which a subject is split, where several may be one person
     """
 
     name: str
@@ -51,6 +54,8 @@ class Dataset:
     origin: str = ""
     ecg_split: str = "4-fold"
     two_clocks: bool = False
+    screen: Screen | None = None
+    block: Callable[[str], str] = str
 
     @property
     def folder(self) -> Path:
@@ -102,7 +107,7 @@ class Dataset:
 
     def cut(self, task: str) -> Windows:
         """The windows of `task`, made anew."""
-        return make_windows(self.recordings(task), TASKS[task])
+        return make_windows(self.recordings(task), TASKS[task], self.screen)
 
 # %% ../../nbs/library/data/catalogue.ipynb #138e3b04
 def save_windows(windows: Windows, path: Path) -> None:
@@ -144,7 +149,7 @@ class Prepared(Dataset):
 def _scg_tasks(source: str, target: str, ecg: str) -> dict[str, dict[str, str]]:
     return {task: {"source": source, "target": target, "ecg": ecg} for task in ("scg", "scg-sliding")}
 
-# %% ../../nbs/library/data/catalogue.ipynb #d95b0001
+# %% ../../nbs/library/data/catalogue.ipynb #ed218f41
 _PHYSIONET = "PhysioNet (physiolab datasets fetch {})"
 _FINGER, _WRIST = ({"ecg": {"source": "ppg", "target": "ecg", **axes}} for axes in ({}, MOTION))
 _SIMULATED = {
@@ -176,6 +181,7 @@ _PUBLIC: list[tuple[Callable, str, Mapping, str]] = [  # each is named after its
 ]
 DATASETS = {"simulated": Dataset("simulated", "12 simulated people", lambda _: map(simulate, range(12)), _SIMULATED)}
 DATASETS |= {load.__name__: Dataset(load.__name__, about, load, tasks, at) for load, about, tasks, at in _PUBLIC}
+DATASETS["challenge2015"] = replace(DATASETS["challenge2015"], screen=bedside_faults, block=public.challenge_block)
 DATASETS["troika"] = replace(DATASETS["troika"], ecg_split="loso")
 DATASETS |= {name: replace(DATASETS[name], ecg_split="loso", two_clocks=True) for name in ("dalia", "wesad")}
 

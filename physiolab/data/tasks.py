@@ -16,7 +16,7 @@ from ..signals.filters import Band
 RATE, EVERY = 31.25, 4  # pulses are tracked at this rate: every fourth sample of the `ecg` task's
 CUTTING = ("rate", "length", "stride", "margin", "source_band", "target_band", "order", "ecg_band")
 
-# %% ../../nbs/library/data/tasks.ipynb #bf0674f5
+# %% ../../nbs/library/data/tasks.ipynb #cd144404
 @dataclass(frozen=True)
 class Task:
     """A kind of translation.
@@ -45,8 +45,8 @@ class Task:
     output: str
     source_kinds: tuple[str, ...] = ()
     target_kinds: tuple[str, ...] = ()
-    controls: tuple[str, ...] = ("flat", "source")
-    probes: tuple[str, ...] = ("steps", "no-ecg")
+    controls: tuple[str, ...] = ("flat", "source", "linear")
+    probes: tuple[str, ...] = ("steps", "no-ecg", "support")
     support: int = 0
     ecg_band: Band = (1, 30)
 
@@ -63,7 +63,7 @@ class Task:
     @property
     def channels(self) -> int:
         """Input channels of a window."""
-        return 7 if self.makes_ecg else 2
+        return 8 if self.makes_ecg else 2
 
     @property
     def span(self) -> int:
@@ -82,12 +82,12 @@ class Task:
         """The scored part of (..., span) windows."""
         return x[..., self.margin : self.margin + self.length]
 
-# %% ../../nbs/library/data/tasks.ipynb #e1578a62
+# %% ../../nbs/library/data/tasks.ipynb #1740c15f
 _ECG = Task("ecg", 125, 1250, 625, 0, (0.4, 8), (0.5, 40), 4, "ecg", ("ppg",), ("ecg",), probes=("steps",))
 _SCG = Task("scg-sliding", 500, 1024, 1024, 256, (2, 39), (2, 39), 5, "scg", ("gyro", "scg"))
-_PER_BEAT: dict = {"controls": (*_SCG.controls, "own-beat"), "probes": (*_SCG.probes, "support"), "support": 128}
+_PER_BEAT: dict = {"controls": (*_SCG.controls, "own-beat"), "support": 128}
 TASKS = {
-    "ecg": replace(_ECG, controls=("flat", "template", "ppg-rate", "oracle")),
+    "ecg": replace(_ECG, controls=("flat", "template", "ppg-rate", "motion-rate", "oracle")),
     "pulse": Task("pulse", 500, 2048, 2048, 1024, (1, 4), (1, 4), 5, "pulse", ("ppg",), ("ppg",)),
     "scg": replace(_SCG, name="scg", length=512, stride=0, **_PER_BEAT),
     "scg-sliding": _SCG,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_probe', 'Prediction', 'predictions', 'evaluate', 'per_subject']
 
-# %% ../../nbs/library/evaluation/evaluate.ipynb #f1ccede2
+# %% ../../nbs/library/evaluation/evaluate.ipynb #f7bb1d0a
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ..data.folds import support_and_query
+from ..data.folds import calibrations, earliest
 from ..data.windows import Windows
 from ..errors import InputError, NotTheSameHeart
 from .metrics import window_scores
@@ -33,9 +33,9 @@ def parse_probe(probe: str) -> tuple[str, int]:
 def _without_ecg(windows: Windows) -> Windows:
     return replace(windows, x=windows.x * np.array([1, 0], np.float32)[:, None])
 
-# %% ../../nbs/library/evaluation/evaluate.ipynb #8e1e249e
+# %% ../../nbs/library/evaluation/evaluate.ipynb #320df2e6
 def _predict(method: Predictor, windows: Windows, seed: int) -> np.ndarray:
-    return method.predict(windows if method.uses_target else windows.inputs, seed)
+    return method.with_interval(windows if method.uses_target else windows.inputs, seed)
 
 # %% ../../nbs/library/evaluation/evaluate.ipynb #167720c2
 def _wrong_window(test: Windows) -> np.ndarray:
@@ -46,18 +46,23 @@ def _wrong_window(test: Windows) -> np.ndarray:
         order[test.subject == subject] = np.roll(rows, len(rows) // 2)
     return order
 
-# %% ../../nbs/library/evaluation/evaluate.ipynb #797fa7e4
+# %% ../../nbs/library/evaluation/evaluate.ipynb #692a12e7
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Predicted `values` for the test windows at `rows`; `refused` marks those whose calibration was turned down."""
+    """The `parts` of `with_interval` for the test windows at `rows`; `refused` if their calibration was turned down."""
 
     protocol: str
     suffix: str
     rows: np.ndarray
-    values: np.ndarray
+    parts: np.ndarray
     refused: bool = False
 
-# %% ../../nbs/library/evaluation/evaluate.ipynb #8f09cf39
+    @property
+    def values(self) -> np.ndarray:
+        """(window, length) predictions."""
+        return self.parts[0]
+
+# %% ../../nbs/library/evaluation/evaluate.ipynb #dd1e814c
 def predictions(
     method: Predictor, test: Windows, support: int, recipe: Recipe, probes: Sequence[str] = (), seed: int = 0
 ) -> Iterator[Prediction]:
@@ -71,23 +76,25 @@ def predictions(
             if name == "steps":
                 changed = model.with_steps(number)
             elif len(given):
-                changed = recipe.adapt(method, windows.select(given[: number or None]), seed)
+                changed = recipe.adapt(
+                    method, windows.select(earliest(windows, given, number) if number else given), seed
+                )
             yield Prediction(protocol, f"+{probe}", rows, _predict(changed, windows.select(rows), seed))
 
-    pairs = support_and_query(test, support) if support else []
+    pairs = calibrations(test, support)[0] if support else []
     everything, plain = np.arange(len(test)), _predict(method, test, seed)
     yield Prediction("zero-shot", "", everything, plain)
     if test.spec.makes_ecg and method.evaluations:
-        yield Prediction("zero-shot", "+wrong-window", everything, plain[_wrong_window(test)])
+        yield Prediction("zero-shot", "+wrong-window", everything, plain[:1, _wrong_window(test)])
     if not support:
         yield from probed("zero-shot", method, everything, everything[:0])
     for given, query in pairs:
         if method.evaluations:
-            yield Prediction("zero-shot", "+query-only", query, plain[query])
+            yield Prediction("zero-shot", "+query-only", query, plain[:, query])
         try:
             own = recipe.adapt(method, test.select(given), seed)
         except NotTheSameHeart:
-            yield Prediction("calibrated", "", query, plain[query], refused=True)
+            yield Prediction("calibrated", "", query, plain[:, query], refused=True)
         else:
             yield Prediction("calibrated", "", query, _predict(own, test.select(query), seed))
             yield from probed("calibrated", own, query, given)
@@ -100,7 +107,7 @@ def _rate_scores(ppg: np.ndarray, target: np.ndarray, fs: float) -> dict[str, np
     )
     return {"hr_error": np.abs(rates[:, 0] - rates[:, 1]), "failed": rates[:, 0] == 0}
 
-# %% ../../nbs/library/evaluation/evaluate.ipynb #f8d12504
+# %% ../../nbs/library/evaluation/evaluate.ipynb #60691a15
 def evaluate(method: Predictor, test: Windows, predicted: Sequence[Prediction]) -> pd.DataFrame:
     """One row per predicted window, with every metric that applies."""
     ecg, rate, tables = test.spec.makes_ecg, test.spec.rate, []
@@ -112,6 +119,9 @@ def evaluate(method: Predictor, test: Windows, predicted: Sequence[Prediction]) 
                 scores = _rate_scores(values, test.target[rows], rate)
             else:
                 scores = window_scores(values, test.target[rows], rate, ecg)
+            for half in prediction.parts[1:, own]:
+                inside = np.abs(values - test.target[rows]) <= half
+                scores |= {"inside_90": inside.mean(1), "width_90": 2 * half.mean(1)}
             where = {"subject": test.subject[rows], "record": record, "start_s": test.start[rows] / rate}
             what = {"protocol": prediction.protocol, "suffix": prediction.suffix, "refused": prediction.refused}
             tables.append(pd.DataFrame(what | where | {"motion": test.motion[rows]} | scores))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETAIL', 'cost', 'overview', 'verdicts', 'report']
 
-# %% ../../nbs/library/evaluation/report.ipynb #b47a4401
+# %% ../../nbs/library/evaluation/report.ipynb #1d682436
 import json
 import time
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from ..errors import InputError
 from . import statistics
 from .pages import embedded, html_table, write_page
 from .plots import as_png, fold_figures
-from .scores import FORMAT, collect, read_scores, write_scores
+from .scores import FORMAT, collect, read_scores, unfinished, write_scores
 from ..methods.method import Predictor
 from ..models.backbone import count_parameters
 from ..storage import atomic
@@ -33,8 +33,9 @@ from ..training.checkpoint import load_checkpoint
 from ..training.outside import split_method
 from ..training.presets import recipes
 
-# %% ../../nbs/library/evaluation/report.ipynb #7f1ee2da
-DETAIL = ("r_p", "r_qrs", "r_t", "r_shifted", "l1_low_motion", "l1_medium_motion", "l1_high_motion")
+# %% ../../nbs/library/evaluation/report.ipynb #c06cc783
+DETAIL: tuple[str, ...] = ("r_p", "r_qrs", "r_t", "r_shifted", "l1_low_motion", "l1_medium_motion", "l1_high_motion")
+DETAIL += ("inside_90", "width_90")
 
 # %% ../../nbs/library/evaluation/report.ipynb #696f8409
 def cost(method: Predictor) -> dict[str, float]:
@@ -80,14 +81,14 @@ def verdicts(tests: pd.DataFrame) -> list[str]:
         for (protocol, method, metric), group in lost.groupby(["protocol", "method", "metric"], sort=False)
     ]
 
-# %% ../../nbs/library/evaluation/report.ipynb #414eb916
+# %% ../../nbs/library/evaluation/report.ipynb #c6f5ceab
 def _section(
     scores: pd.DataFrame, folders: dict[str, Path], outside: dict[str, str]
 ) -> tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]:
     """One dataset and task: what the page shows, its paired tests, and its costs."""
     dataset, task = scores["dataset"].iloc[0], scores["task"].iloc[0]
     learned = [name for name in scores["method"].unique() if name in folders and name not in TASKS[task].controls]
-    tests = pd.concat([statistics.paired_tests(scores, name) for name in learned or [scores["method"].iloc[0]]])
+    tests = pd.concat([statistics.paired_tests(scores, name) for name in learned or [""]])
     figures, costs = {}, []
     for name in learned:
         method = None  # without its code, a method from outside still has its scores and figures
@@ -101,14 +102,29 @@ def _section(
     local = ["dataset", "task"]
     tables = {"Paired Wilcoxon tests": tests.drop(columns=local).set_index(["protocol", "method", "other", "metric"])}
     if statistics.present(scores, DETAIL):
-        tables["Regions, best delay (uses the target) and motion"] = statistics.table(scores, DETAIL).droplevel(local)
+        tables[
+            "Intervals"
+            if "inside_90" in scores and scores["inside_90"].any()
+            else "Regions, best delay (uses the target) and motion"
+        ] = statistics.table(scores, DETAIL).droplevel(local)
     columns = ["windows", "failed", *statistics.present(scores, [*statistics.HEADLINE, "drift_ms_per_min"])]
     tables["Per subject"] = scores.set_index(["protocol", "method", "fold", "subject"])[columns]
     if costs:
         tables[f"Cost, on this machine's CPU with {torch.get_num_threads()} threads"] = (
             pd.DataFrame(costs).set_index("method").drop(columns=local)
         )
-    dropped = json.loads((next(iter(folders.values())) / "experiment.json").read_text())["data"]["dropped"]
+    records = [
+        json.loads(path.read_text()) for path in next(iter(folders.values())).parents[1].glob("*/*/experiment.json")
+    ]
+    dropped, folds = records[0]["data"]["dropped"], max(record.get("folds", 0) for record in records)
+    notes = [reason for reason in dropped if reason.startswith(UNPAIRED)]
+    notes += sorted(
+        {f"Not calibrated: {why}" for record in records for why in record.get("not_calibrated", {}).values()}
+    )
+    notes += [f"These are {scores['fold'].nunique()} of the split's {folds} folds."] * (
+        scores["fold"].nunique() < folds
+    )
+    notes += ["No method has a finished fold here: these are the controls alone."] * (not learned)
     if counts := {reason: count for reason, count in dropped.items() if not reason.startswith(UNPAIRED)}:
         tables["Windows left out before any training"] = pd.Series(counts, name="windows").to_frame()
     flags = {
@@ -123,17 +139,16 @@ def _section(
         )
     section = {
         "title": f"{dataset}, {task}",
-        "flags": [reason for reason in dropped if reason.startswith(UNPAIRED)]
-        + [text for column, text in flags.items() if scores[column].any()],
+        "flags": notes + [text for column, text in flags.items() if scores[column].any()],
         "main": html_table(statistics.labelled(statistics.table(scores)).droplevel(local)),
-        "verdicts": verdicts(tests[tests["method"].isin(learned[:1])]),
+        "verdicts": verdicts(tests),
         "overview": embedded(as_png(overview(scores))),
-        "tables": {caption: html_table(table) for caption, table in tables.items()},
+        "tables": {caption: html_table(table) for caption, table in tables.items() if len(table)},
         "figures": figures,
     }
     return section, tests, pd.DataFrame(costs)
 
-# %% ../../nbs/library/evaluation/report.ipynb #81bff451
+# %% ../../nbs/library/evaluation/report.ipynb #cb84537f
 def report(run: str | Path, methods: Sequence[str] = ()) -> Path:
     """Write `report.html` and `tables/` into a run folder, and return the page's path.
 
@@ -171,4 +186,6 @@ def report(run: str | Path, methods: Sequence[str] = ()) -> Path:
     )
     with atomic(run / "tables" / "summary.tex") as scratch:
         scratch.write_text(latex.to_latex(hrules=True).replace("±", r"$\pm$"), encoding="utf-8")
-    return write_page("report.html", run / "report.html", title=run.absolute().name, sections=sections)
+    return write_page(
+        "report.html", run / "report.html", title=run.absolute().name, sections=sections, missing=unfinished(run)
+    )

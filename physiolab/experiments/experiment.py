@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['portable', 'read_record', 'Experiment', 'train', 'score', 'run_fold']
 
-# %% ../../nbs/library/experiments/experiment.ipynb #58899560
+# %% ../../nbs/library/experiments/experiment.ipynb #08c9efa5
 import json
 import re
 import sys
@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 
 from ..data.catalogue import DATASETS, Dataset
-from ..data.folds import Fold, make_folds, support_and_query
+from ..data.folds import Fold, calibrations, make_folds, support_and_query
 from ..data.tasks import TASKS
 from ..data.windows import UNPAIRED, Windows
 from ..errors import InputError, choose
@@ -28,8 +28,8 @@ from ..evaluation.scores import FORMAT, read_scores, write_scores
 from .manifest import Manifest, find_dataset
 from ..inference.pairing import drift_per_subject
 from ..methods.method import Predictor
-from ..storage import atomic
-from ..training.checkpoint import Checkpoint, load_checkpoint, locate_model, stored_recipe
+from ..storage import atomic, locate_model
+from ..training.checkpoint import Checkpoint, load_checkpoint, stored_recipe
 from ..training.fit import fit, pick_device
 from ..training.migrations import recipe_from_format_1
 from ..training.outside import code_digest, find_recipe, split_method
@@ -61,7 +61,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has run format {stored['format']}, newer than {FORMAT}. Upgrade physiolab.")
     return stored
 
-# %% ../../nbs/library/experiments/experiment.ipynb #7f09adfb
+# %% ../../nbs/library/experiments/experiment.ipynb #b241e749
 @dataclass(frozen=True)
 class Experiment:
     """One method on one fold of one dataset. Empty or None means the default of the dataset, task or method.
@@ -139,10 +139,7 @@ class Experiment:
 
     def _can_spare(self, seconds: int) -> bool:
         """Calibration is scored by default wherever everyone has the time to spare."""
-        try:
-            return bool(support_and_query(self.windows(), seconds))
-        except InputError:
-            return False
+        return not calibrations(self.windows(), seconds)[1]
 
     def recipe(self) -> Recipe:
         """The preset with this experiment's overrides."""
@@ -159,14 +156,17 @@ class Experiment:
         return _windows(self.dataset, self.task, self.data.fingerprint(self.task))
 
     def announce(self) -> None:
-        """Name each file that had to be left out, on the standard error."""
+        """Name each file or person that has to be left out, on the standard error."""
         for reason in self.windows().dropped:
             if reason.startswith(UNPAIRED):
                 print(reason, file=sys.stderr)
+        for reason in calibrations(self.windows(), self.support)[1].values() if self.support else ():
+            print(f"Not calibrated: {reason}", file=sys.stderr)
 
     def folds(self) -> dict[str, Fold]:
         """The folds of the split, by number."""
-        return {str(k): fold for k, fold in enumerate(make_folds(self.windows().subject, self.split))}
+        people, block = np.unique(self.windows().subject).tolist(), self.data.block
+        return {str(k): fold.of(people, block) for k, fold in enumerate(make_folds(map(block, people), self.split))}
 
     def parts(self) -> tuple[Windows, Windows, Windows]:
         """Training, validation and test windows."""
@@ -196,7 +196,14 @@ class Experiment:
         record |= {"code": digest} if (digest := code_digest(self.method)) else {}
         windows = self.windows()
         data = {"windows": len(windows), "dropped": windows.dropped, "content": windows.digest}
+        left_out = calibrations(self.parts()[2], self.support)[1] if self.support else {}
+        record |= {"folds": len(self.folds()), "not_calibrated": left_out}
         return json.loads(json.dumps(record | {"subjects": asdict(self.subjects()), "data": data}))
+
+    def write_record(self, folder: Path) -> None:
+        """Write `record` as the folder's `experiment.json`."""
+        with atomic(folder / "experiment.json") as scratch:
+            scratch.write_text(json.dumps(self.record(), indent=1))
 
     def finished(self, folder: Path) -> bool:
         """Whether `folder` holds this fold's result. It is an error if it, or a fold beside it, has other settings."""
@@ -224,17 +231,19 @@ class Experiment:
     def fit(self, method: Predictor, resume: Path | None, progress: bool) -> list[dict[str, float]]:
         """Train a freshly built method on this fold."""
         recipe = self.recipe()
-        return fit(method, *self.parts()[:2], recipe.training, self.seed, resume, progress, recipe.augmentation)
+        train, validation, _ = self.parts()
+        history = fit(method, train, validation, recipe.training, self.seed, resume, progress, recipe.augmentation)
+        method.rehearse(validation, recipe.adapt)
+        return history
 
-# %% ../../nbs/library/experiments/experiment.ipynb #632e81ec
+# %% ../../nbs/library/experiments/experiment.ipynb #90c06e9c
 def train(experiment: Experiment, folder: Path, device: str = "auto", progress: bool = True) -> Checkpoint:
     """Train a resolved experiment's method into `folder`, or pick up where an earlier call stopped."""
     model, resume, start = folder / "model.safetensors", folder / "resume.safetensors", experiment.start
     if not experiment.finished(folder):
         if experiment.support:
-            support_and_query(experiment.parts()[2], experiment.support)  # too few beats should fail before training
-        with atomic(folder / "experiment.json") as scratch:
-            scratch.write_text(json.dumps(experiment.record(), indent=1))
+            support_and_query(experiment.windows(), experiment.support)  # if nobody has enough, fail before training
+        experiment.write_record(folder)
     if not model.exists():
         recipe, windows, fold = experiment.recipe(), experiment.windows(), experiment.subjects()
         with torch.random.fork_rng([]):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FOLD_NOTEBOOK', 'plan', 'execute', 'run']
 
-# %% ../../nbs/library/experiments/runner.ipynb #07c3b338
+# %% ../../nbs/library/experiments/runner.ipynb #a173fdb5
 import json
 import multiprocessing
 import os
@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import resources
@@ -24,12 +24,12 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from .. import parallel
 from ..data.catalogue import DATASETS
 from ..data.tasks import TASKS
 from ..errors import InputError, choose, require
-from ..evaluation.scores import collect
+from ..evaluation.scores import FAILED, collect
 from .experiment import Experiment, run_fold
-from ..inference import batch
 from ..storage import atomic
 from ..training.fit import pick_device
 from ..training.outside import split_method
@@ -37,7 +37,7 @@ from ..training.outside import split_method
 # %% ../../nbs/library/experiments/runner.ipynb #9c8eb000
 FOLD_NOTEBOOK = Path(str(resources.files("physiolab"))) / "templates" / "fold.ipynb"
 
-# %% ../../nbs/library/experiments/runner.ipynb #0c53f23c
+# %% ../../nbs/library/experiments/runner.ipynb #50c2b195
 def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = ()) -> list[Experiment]:
     """One checked experiment per method and fold, followed by the task's controls. No folds means all."""
     chosen = [replace(base, method=method).resolved() for method in dict.fromkeys(methods or [base.method])]
@@ -48,7 +48,8 @@ def plan(base: Experiment, methods: Sequence[str] = (), folds: Sequence[str] = (
     plain = replace(base, steps=None, options={}, probes=(), init="", size="compact", validation="subjects", seed=0)
     names = TASKS[chosen[0].task].controls
     chosen = [experiment for experiment in chosen if experiment.method not in names]
-    chosen += [replace(plain, method=name).resolved() for name in names]
+    sizes = tuple(probe for probe in base.probes if probe.startswith("support"))  # the one control that they change
+    chosen += [replace(plain, method=name, probes=sizes * (name == "linear")).resolved() for name in names]
     planned = [replace(experiment, fold=int(fold)) for experiment in chosen for fold in dict.fromkeys(folds or known)]
     for experiment in planned:
         if experiment.init:
@@ -135,13 +136,13 @@ def _executor(jobs: int, scheduler: str, gpus: int) -> Iterator[Executor]:
     finally:
         pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/library/experiments/runner.ipynb #671064e3
+# %% ../../nbs/library/experiments/runner.ipynb #cac3e547
 def _outcomes(
     todo: list[Experiment], run: Path, jobs: int, scheduler: str, device: str, notebooks: bool, progress: bool
 ) -> Iterator[tuple[Experiment, str]]:
     on_gpu = not scheduler and pick_device(device).type == "cuda"
     gpus = torch.cuda.device_count() if on_gpu and ":" not in device else int(on_gpu)
-    cores = batch.cores()
+    cores = parallel.cores()
     jobs = min(jobs or gpus or (min(cores, 8) if all(e.size == "compact" for e in todo) else 1), len(todo))
     threads = [1 if e.size == "compact" else max(1, cores // jobs) for e in todo]
     if jobs <= 1 and not scheduler:
@@ -157,7 +158,7 @@ def _outcomes(
         for future in as_completed(futures):
             yield futures[future], repr(future.exception()) if future.exception() else future.result()
 
-# %% ../../nbs/library/experiments/runner.ipynb #37b0fa7f
+# %% ../../nbs/library/experiments/runner.ipynb #eb0220a8
 def run(
     experiments: Sequence[Experiment],
     out: str | Path,
@@ -178,9 +179,14 @@ def run(
         return experiment.finished(folder) and (not wanted or _executed(folder / "fold.ipynb"))
 
     todo, failures = [experiment for experiment in experiments if not done(experiment)], []
+    for experiment in todo:  # so that a report can tell which never began
+        experiment.folder(out).mkdir(parents=True, exist_ok=True)
+        (experiment.folder(out) / FAILED).unlink(missing_ok=True)
     outcomes = _outcomes(todo, out, jobs, scheduler, device, notebooks, progress) if todo else iter(())
     for experiment, problem in tqdm(outcomes, "folds", len(todo), unit="fold", disable=not (progress and todo)):
         if problem:
+            with suppress(OSError):  # a full disk may be the failure itself
+                (experiment.folder(out) / FAILED).write_text(problem.replace(f"{out}{os.sep}", ""), "utf-8")
             failures.append(f"{experiment.folder('')}: {problem}")
         else:
             collect(out)

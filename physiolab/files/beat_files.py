@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['annotations', 'beat_writer']
 
-# %% ../../nbs/library/files/beat_files.ipynb #0ff5eea5
+# %% ../../nbs/library/files/beat_files.ipynb #00a844da
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import pandas as pd
 from ..errors import choose
 from .dates import iso
 from .lists import GAP_NOTE
+from ..storage import in_pieces
 
 # %% ../../nbs/library/files/beat_files.ipynb #bb75bfc4
 def annotations(beats: pd.DataFrame, fs: float) -> Any:
@@ -32,10 +33,12 @@ def annotations(beats: pd.DataFrame, fs: float) -> Any:
     }
     return wfdb.Annotation("beats", "atr", marks[order], subtype=np.array([0, -1, 0])[kinds], fs=fs, **about)
 
-# %% ../../nbs/library/files/beat_files.ipynb #e5887aa1
+# %% ../../nbs/library/files/beat_files.ipynb #6d48acff
 def _write_csv(path: Path, beats: pd.DataFrame) -> None:
-    beats = beats.assign(time=iso(beats["time"])) if "time" in beats else beats
-    beats.round(4).to_csv(path, index=False)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for part in in_pieces(max(1, len(beats)), 2**17):
+            own = beats[part].assign(time=iso(beats["time"][part])) if "time" in beats else beats[part]
+            own.round(4).to_csv(file, index=False, header=not part.start)
 
 
 def _write_intervals(path: Path, beats: pd.DataFrame) -> None:

@@ -56,7 +56,18 @@ def read_wfdb(path: Path) -> Recording:
     started = datetime.combine(header.base_date, header.base_time) if header.base_date and header.base_time else None
     return replace(_named(found), name=path.stem, started=_zoned(started, header.comments or ()))
 
-# %% ../../nbs/library/files/clinical.ipynb #000bf733
+# %% ../../nbs/library/files/clinical.ipynb #d394e7f6
+def _onsets(path: Path, header_bytes: int, records: int) -> np.ndarray:
+    """The second at which each record of an EDF+D file begins: the first thing in its first annotation signal."""
+    raw, count = np.memmap(path, np.uint8, "r"), header_bytes // 256 - 1
+    labels = [bytes(label).strip() for label in raw[256 : 256 + 16 * count].reshape(count, 16)]
+    sizes = [int(bytes(size)) for size in raw[256 + 216 * count :][: 8 * count].reshape(count, 8)]
+    first, rows = labels.index(b"EDF Annotations"), raw[header_bytes:][: 2 * sum(sizes) * records].reshape(records, -1)
+    return np.array(
+        [float(bytes(row).split(b"\x14")[0]) for row in rows[:, 2 * sum(sizes[:first]) :][:, : 2 * sizes[first]]]
+    )
+
+# %% ../../nbs/library/files/clinical.ipynb #d402d7d0
 def read_edf(path: Path) -> Recording:
     """EDF, EDF+C or EDF+D."""
     import edfio
@@ -65,9 +76,8 @@ def read_edf(path: Path) -> Recording:
         edf = edfio.read_edf(path, header_encoding="latin-1")
     check_length(edf.duration, max(signal.sampling_frequency for signal in edf.signals))
     onsets = np.arange(edf.num_data_records) * edf.data_record_duration
-    if not edf.is_continuous:  # each record's annotation bytes open with its onset
-        stamps = edf._timekeeping_signal.digital.reshape(edf.num_data_records, -1)
-        onsets = np.array([float(row.tobytes().split(b"\x14")[0]) for row in stamps])
+    if not edf.is_continuous:
+        onsets = _onsets(path, edf.bytes_in_header_record, edf.num_data_records)
     breaks = np.flatnonzero(np.abs(np.diff(onsets) - edf.data_record_duration) > 1e-6) + 1
     records = [signal.data.reshape(edf.num_data_records, -1) for signal in edf.signals]
     # The last record is padded if every signal ends in a constant run; each then loses its own run.

@@ -6,7 +6,7 @@
 __all__ = ['LONGEST_DAYS', 'MOST_SAMPLES', 'STEP_BACK_S', 'GAP_SHARE', 'GAP_S', 'check_length', 'usual_period', 'evenly_sampled',
            'filled', 'joined']
 
-# %% ../../nbs/library/files/clocks.ipynb #63d29c69
+# %% ../../nbs/library/files/clocks.ipynb #813a00fe
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -16,6 +16,7 @@ from scipy import ndimage
 
 from ..errors import InputError
 from ..signals.recording import Channel, skipping
+from ..storage import in_pieces, roomy
 
 # %% ../../nbs/library/files/clocks.ipynb #12fe12a0
 LONGEST_DAYS = 14
@@ -33,16 +34,22 @@ def check_length(seconds: float, fs: float) -> None:
     if seconds * fs > MOST_SAMPLES:
         raise InputError(f"A channel would have {seconds * fs:.3g} samples; the limit is {MOST_SAMPLES:.3g}. Split it.")
 
-# %% ../../nbs/library/files/clocks.ipynb #b7e472d9
+# %% ../../nbs/library/files/clocks.ipynb #3ce90eff
 def _already_even(t: np.ndarray) -> bool:
-    """Whether every stamp is within a hundredth of a period of its place; checked in pieces, to spare memory."""
+    """Whether every stamp is within a hundredth of a period of its place; checked in pieces that fit the cache."""
     period = (t[-1] - t[0]) / (len(t) - 1)
-    places = (np.arange(k, min(k + 2**20, len(t))) for k in range(0, len(t), 2**20))
-    return all(np.abs(t[index] - t[0] - period * index).max() < period / 100 for index in places)
+    ramp = period * np.arange(min(2**15, len(t)))
+    for k in range(0, len(t), len(ramp)):
+        off = t[k : k + len(ramp)] - ramp[: len(t) - k]
+        if not max(off.max() - t[0] - period * k, t[0] + period * k - off.min()) < period / 100:
+            return False
+    return True
 
-# %% ../../nbs/library/files/clocks.ipynb #84774920
+# %% ../../nbs/library/files/clocks.ipynb #f52ef7b7
 def usual_period(t: np.ndarray) -> float:
     """Roughly the time from row to row, whatever the packets, holes and NaNs; 0 if `t` does not advance."""
+    if len(t) > 2**17 and (np.diff(middle := t[len(t) // 2 :][: 2**16]) > 0).all():
+        t = middle  # every row there has a stamp of its own, so the rest would add nothing
     rows = np.flatnonzero(np.isfinite(t))
     if len(rows) < 2:
         return 0.0
@@ -55,7 +62,7 @@ def usual_period(t: np.ndarray) -> float:
             break
     return max(0.0, float(np.median(slopes))) if len(slopes) else 0.0
 
-# %% ../../nbs/library/files/clocks.ipynb #43414c30
+# %% ../../nbs/library/files/clocks.ipynb #e437e0f8
 def _trend(t: np.ndarray, marks: np.ndarray, period: float) -> tuple[np.ndarray, float, np.ndarray]:
     """From a host's stamps at the rows `marks`: each row's time, the true period, and the rows that follow holes."""
     late = t[marks] - period * marks
@@ -76,6 +83,10 @@ def _trend(t: np.ndarray, marks: np.ndarray, period: float) -> tuple[np.ndarray,
     wander = ndimage.uniform_filter1d(t[marks] - times[marks], 20 * around)
     if len(marks) > 20 * around and np.abs(wander).max() > max(1.5 * period, jitter):  # the two clocks' rates drift
         times += np.interp(rows, marks, wander)
+    local = ndimage.median_filter(t[marks] - times[marks], 11, mode="nearest")
+    # Single rows may be lost all the time, as a camera's frames are. Then the stamps are better than any trend.
+    if packet == 1 and np.median(np.abs(local)) > period / 2 and np.diff(t[marks]).min() >= 0:
+        times = np.maximum.accumulate(times + np.interp(rows, marks, local))
     first = int(np.isfinite(t).argmax())
     return times + t[first] - times[first], period, firsts
 
@@ -139,13 +150,17 @@ def evenly_sampled(
             )
     return {name: skipping(parts) for name, parts in pieces.items()}
 
-# %% ../../nbs/library/files/clocks.ipynb #b53ba0b9
+# %% ../../nbs/library/files/clocks.ipynb #47ee418b
 def filled(pieces: Sequence[Channel]) -> Channel:
     """Sorted pieces of one sensor as one channel, with NaN between them."""
     offsets = [round((piece.start - pieces[0].start) * pieces[0].fs) for piece in pieces]
-    values = np.full(max(k + len(piece.values) for k, piece in zip(offsets, pieces, strict=True)), np.nan, np.float32)
+    length = max(k + len(piece.values) for k, piece in zip(offsets, pieces, strict=True))
+    values = roomy(length, np.result_type(np.float32, *{piece.values.dtype for piece in pieces}))
+    for part in in_pieces(length):
+        values[part] = np.nan
     for k, piece in zip(offsets, pieces, strict=True):
-        values[k : k + len(piece.values)] = piece.values
+        for part in in_pieces(len(piece.values)):
+            values[k:][part] = piece.values[part]
     return replace(pieces[0], values=values)
 
 # %% ../../nbs/library/files/clocks.ipynb #a6074741

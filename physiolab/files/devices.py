@@ -6,7 +6,7 @@
 __all__ = ['YEAR_2000', 'e4_files', 'read_e4', 'read_embraceplus', 'polar_files', 'read_polar', 'read_shimmer',
            'read_opensignals']
 
-# %% ../../nbs/library/files/devices.ipynb #27f797e2
+# %% ../../nbs/library/files/devices.ipynb #6184ff91
 import json
 import re
 import zipfile
@@ -23,8 +23,9 @@ import pandas as pd
 from ..errors import InputError
 from .clocks import joined
 from .dates import EPOCH, later, moments_in
+from .delimited import read_text
 from .naming import distinct
-from .text import decoded, read_text
+from .text import decoded
 from .timestamps import Hints
 from ..signals.recording import ACC, Channel, Recording
 
@@ -52,7 +53,7 @@ def e4_files(path: Path) -> dict[str, Path]:
     }
     return files if found or path.is_dir() else {"bvp.csv": path}
 
-# %% ../../nbs/library/files/devices.ipynb #e1919db9
+# %% ../../nbs/library/files/devices.ipynb #51a2bc9e
 def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
     if "bvp.csv" not in files:
         raise InputError("Found no BVP.csv, so this is not an Empatica E4 export. Unpack it and pass a file inside.")
@@ -62,9 +63,9 @@ def _e4(files: Mapping[str, "Path | zipfile.Path"]) -> Recording:
         if f"{sensor}.csv" in files:
             with files[f"{sensor}.csv"].open("rb") as file:
                 start, fs = _e4_time(file.readline().decode("utf-8-sig")), float(file.readline().split(b",")[0])
-                rows = pd.read_csv(file, header=None).to_numpy(float)
-            for name, values in zip(names, rows.T, strict=True):
-                channels[name] = Channel((values / counts).astype(np.float32), fs, start, unit)
+                rows = pd.read_csv(file, header=None, dtype=np.float32)
+            for name, values in zip(names, map(rows.pop, list(rows)), strict=True):
+                channels[name] = Channel(values.to_numpy() / np.float32(counts), fs, start, unit)
     if "ibi.csv" in files and len(lines := files["ibi.csv"].read_text().splitlines()) > 1:
         events["beats"] = _e4_time(lines[0]) + np.array([float(line.split(",")[0]) for line in lines[1:] if line])
     if "tags.csv" in files and (lines := files["tags.csv"].read_text().strip().splitlines()):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['labchart', 'acqknowledge', 'scanner_log', 'bids_sidecars', 'read_gzip', 'read_pairs', 'read_row']
 
-# %% ../../nbs/library/files/layouts.ipynb #3df8c91d
+# %% ../../nbs/library/files/layouts.ipynb #a059a82d
 import json
 import re
 from dataclasses import replace
@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from .delimited import read_text
 from .frames import from_frame
 from .tables import check_archive
-from .text import Layout, decoded, find_header, read_text
+from .text import Layout, decoded, find_header
 from .timestamps import EXCEL_1970, Hints, seconds_in
 from ..signals.recording import Recording
 

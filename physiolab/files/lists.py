@@ -6,7 +6,7 @@
 __all__ = ['INTERVAL', 'BEAT', 'UNNAMED', 'USUAL_S', 'LOST_S', 'ANNOTATIONS', 'NORMAL_SYMBOLS', 'OTHER_BEAT_SYMBOLS', 'GAP_NOTE',
            'Listed', 'read_list']
 
-# %% ../../nbs/library/files/lists.ipynb #96e62d83
+# %% ../../nbs/library/files/lists.ipynb #8bb5a47a
 import re
 import zipfile
 from collections.abc import Mapping
@@ -23,17 +23,18 @@ from scipy import ndimage, signal
 from ..errors import InputError
 from .clocks import check_length
 from .dates import EPOCH, UNIX_YEARS, in_zone, later
+from .delimited import pandas_slabs
 from .frames import numbers_in
 from .naming import distinct, guess_kind, words
 from .tables import check_archive, excel_frame
-from .text import HEAD_ROWS, decoded, find_header, text_cells, text_frame
+from .text import HEAD_ROWS, decoded, find_header, text_cells
 from .timestamps import SECONDS, dated, is_time, seconds_in
 from ..signals.intervals import BeatList
 from ..signals.rhythm import LONGEST_INTERVAL_S
 
-# %% ../../nbs/library/files/lists.ipynb #f6d9c1b1
+# %% ../../nbs/library/files/lists.ipynb #bb1f751b
 INTERVAL = r"\b(rri?s?|r r|nni?|ibis?|ppi?|intervals?|duration)\b"
-BEAT, UNNAMED = r"\b(beats?|r?peaks?|r ?times?|r)\b", r"column \d+|\d*"
+BEAT, UNNAMED = r"\b(beats?|r?peaks?|r ?times?)\b", r"column \d+|\d*"
 USUAL_S = (0.25, 2.5)  # where the median interval of any heart lies
 LOST_S = 0.25  # stamps that fall this far behind their intervals show a lost beat
 ANNOTATIONS = (".atr", ".qrs", ".ann")
@@ -55,9 +56,9 @@ def _unit(values: np.ndarray) -> float | None:
     usual = np.nanmedian(values) if np.isfinite(values).sum() > 1 else 0
     return next((unit for unit in (1, 1e-3) if USUAL_S[0] <= usual * unit <= USUAL_S[1]), None)
 
-# %% ../../nbs/library/files/lists.ipynb #cf076304
+# %% ../../nbs/library/files/lists.ipynb #c2bb0486
 def _like_a_wave(x: np.ndarray) -> bool:
-    """Whether these values are smooth and repeat, a dozen or more rows apart, as a pulse's samples do and intervals do not."""
+    """Whether these values are smooth, and repeat a dozen or more rows apart, as a pulse's samples do."""
     x = np.nan_to_num(x[:20000] - ndimage.uniform_filter1d(np.nan_to_num(x[:20000]), 501))
     alike = signal.correlate(x, x)[len(x) - 1 :][: len(x) // 2] / (x @ x + 1e-30)
     peaks = signal.find_peaks(alike, height=0.3, prominence=0.4)[0]
@@ -107,7 +108,7 @@ def _with_stamps(stamps: np.ndarray, intervals: np.ndarray) -> BeatList:
         times + behind[0] + np.cumsum(np.diff(behind, prepend=behind[0]) * lost), np.where(lost, np.nan, intervals)
     )
 
-# %% ../../nbs/library/files/lists.ipynb #ea649742
+# %% ../../nbs/library/files/lists.ipynb #5ef976b7
 def _from_frame(frame: pd.DataFrame, fs: float | None, unit: str) -> Listed | None:
     frame = frame.dropna(how="all").dropna(how="all", axis=1)
     frame = frame.set_axis(names := distinct(str(name).strip() for name in frame), axis=1)
@@ -138,8 +139,8 @@ def _from_frame(frame: pd.DataFrame, fs: float | None, unit: str) -> Listed | No
         for n in names
         if n not in timed and not re.search(r"(?i)conf|index|number|label|type|symbol|^unnamed|^column", n)
     ]
-    if intervals is None and others and not any(re.search(BEAT, words(name)) for name in timed):
-        return None  # a slow signal, such as a heart rate each second
+    if intervals is None and others:  # beside other measurements, a mere time column is a signal's
+        timed = [name for name in timed if re.search(BEAT, words(name))]
     stamps = [own for name in timed if (own := _stamps(frame[name], fs, unit, intervals is not None))]
     stamps = [
         own for own in stamps if intervals is not None or np.ptp(own.beats.intervals[1:]) > 1e-6 or len(stamps) == 1
@@ -182,7 +183,7 @@ def _from_annotations(path: Path, fs: float | None) -> Listed:
     beats.intervals[1:][np.diff(gaps[is_beat]) > 0] = np.nan
     return Listed(beats, np.isin(symbols[is_beat], list(NORMAL_SYMBOLS)).astype(float), 0.0)
 
-# %% ../../nbs/library/files/lists.ipynb #c646159e
+# %% ../../nbs/library/files/lists.ipynb #37ee7f64
 def _table(path: Path, rows: int | None) -> pd.DataFrame:
     if path.suffix.lower() == ".parquet":
         from pyarrow import parquet
@@ -195,7 +196,7 @@ def _table(path: Path, rows: int | None) -> pd.DataFrame:
         text = decoded(path, 2**24)[0].strip()
         cells = re.split(r"[;\s]+", text.replace(",", ".")) if re.search(r"\d[;\t ]", text) else re.split(r",\s*", text)
         return pd.DataFrame({"column 1": cells})
-    return text_frame(path, table := text_cells(path), find_header(table.rows), rows=rows)
+    return pd.concat(pandas_slabs(path, table := text_cells(path), find_header(table.rows), rows=rows))
 
 # %% ../../nbs/library/files/lists.ipynb #6bd0acbf
 def read_list(source: Any, fs: float | None = None, channels: Mapping[str, str] | None = None) -> Listed | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PER_G', 'ABOUT', 'OTHER', 'WORDS', 'words', 'split_unit', 'distinct', 'guess_kind', 'in_g', 'recognise']
 
-# %% ../../nbs/library/files/naming.ipynb #25c4b3f4
+# %% ../../nbs/library/files/naming.ipynb #f68acfee
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,6 +15,7 @@ import numpy as np
 from ..signals.filters import bandpass, bridge_gaps
 from ..signals.quality import HOP_S, regularity
 from ..signals.recording import ACC, Channel
+from ..storage import in_pieces, roomy
 
 # %% ../../nbs/library/files/naming.ipynb #a6092cb4
 PER_G = {"g": 1, "mg": 1000, "m/s2": 9.80665, "ms-2": 9.80665, "m/s/s": 9.80665}
@@ -72,7 +73,7 @@ def guess_kind(name: str, unit: str = "") -> str:
         return f"acc_{axis[1]}"
     return next((kind for kind in ("gyro", "scg", "ppg", "abp", "ecg") if re.search(WORDS[kind], text)), "")
 
-# %% ../../nbs/library/files/naming.ipynb #68232f8d
+# %% ../../nbs/library/files/naming.ipynb #ed5d51c5
 def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
     """Scale the three axes to g. Without a stated unit, gravity gives the scale: the usual magnitude is 1 g."""
     axes = {name: c for name, c in channels.items() if c.kind in ACC and c.unit != "g"}
@@ -81,13 +82,19 @@ def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
     scale = _per_g(next(iter(axes.values())).unit)
     if scale is None:
         length = min(len(c.values) for c in axes.values())
-        sizes = np.linalg.norm([c.values[: length : 1 + length // 10**5] for c in axes.values()], axis=0)
+        every = 1 + length // 10**4
+        sizes = np.concatenate(
+            [np.linalg.norm([c.values[part][::every] for c in axes.values()], axis=0) for part in in_pieces(length)]
+        )
         usual = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 1.0
         known = [unit for unit in (1, 9.80665, 64, 1000) if 0.7 < usual / unit < 2.2]
         scale = known[0] if known else max(usual, 1.0)
-    return channels | {
-        name: replace(c, values=c.values if scale == 1 else c.values / scale, unit="g") for name, c in axes.items()
-    }
+    for name, axis in axes.items():
+        values = axis.values if scale == 1 else roomy(len(axis.values), np.result_type(axis.values, np.float32))
+        for part in in_pieces(len(values) * (scale != 1)):
+            values[part] = axis.values[part] / scale
+        axes[name] = replace(axis, values=values, unit="g")
+    return channels | axes
 
 # %% ../../nbs/library/files/naming.ipynb #9351c2b5
 def _pulsing(colour: Channel) -> float:

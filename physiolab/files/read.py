@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'SUFFIXES', 'BINARY', 'TEXT', 'Format', 'format_of', 'files_of', 'recordings_in', 'read']
 
-# %% ../../nbs/library/files/read.ipynb #e4c99678
+# %% ../../nbs/library/files/read.ipynb #92461363
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +22,7 @@ from ..errors import InputError
 from . import arrays, clinical, devices, layouts, tables, text
 from .clocks import check_length
 from .dates import in_zone, later
+from .delimited import read_text
 from .frames import from_frame
 from .naming import in_g, recognise
 from .timestamps import Hints
@@ -63,7 +64,7 @@ def _read_zip(path: Path, hints: Hints) -> Recording:
         return tables.read_excel(path, hints)
     return arrays.read_numpy(path, hints) if all(name.endswith(".npy") for name in names) else devices.read_e4(path)
 
-# %% ../../nbs/library/files/read.ipynb #0bab985f
+# %% ../../nbs/library/files/read.ipynb #84688c4e
 @dataclass(frozen=True)
 class Format:
     """A pattern that a file's opening matches, how it is read, and the files that are read with it."""
@@ -89,9 +90,9 @@ TEXT = [
     Format(r"(?i)phone timestamp", devices.read_polar, devices.polar_files),
     Format(r'"?sep=.*\s+.*Timestamp\w*_(UN)?CAL', devices.read_shimmer),
     Format(_E4, lambda path, hints: devices.read_e4(path), lambda path: devices.e4_files(path).values()),
-    Format(r"Interval=\t", partial(text.read_text, lay_out=layouts.labchart)),
-    Format(r".*\n[\d.,]+ m?sec/sample\s+\d+ channels?", partial(text.read_text, lay_out=layouts.acqknowledge)),
-    Format(r"(?s).*ACQ_TIME_TICS", partial(text.read_text, lay_out=layouts.scanner_log)),
+    Format(r"Interval=\t", partial(read_text, lay_out=layouts.labchart)),
+    Format(r".*\n[\d.,]+ m?sec/sample\s+\d+ channels?", partial(read_text, lay_out=layouts.acqknowledge)),
+    Format(r"(?s).*ACQ_TIME_TICS", partial(read_text, lay_out=layouts.scanner_log)),
     Format(
         r"(\d+,\d+,\d+,[A-Z][A-Z\d%],\d+,\d+\b.*\n){3}",
         _refuse(
@@ -104,7 +105,7 @@ TEXT = [
     ),
     Format(r"(?s).*(\n[A-Za-z][\w ]{0,30}[=:] ?-?\d[^\n]*){12}\n[^\n]*$", layouts.read_pairs),
     Format(r"[-+\d.eE,;\t ]{1500}", layouts.read_row),
-    Format(r"", text.read_text),
+    Format(r"", read_text),
 ]
 
 # %% ../../nbs/library/files/read.ipynb #0720581f
@@ -196,7 +197,7 @@ def _from_memory(source: Any, hints: Hints) -> Recording:
         return from_frame(pd.DataFrame(source), hints)
     return arrays.from_arrays(source if isinstance(source, Mapping) else {"signal": np.asarray(source)}, hints)
 
-# %% ../../nbs/library/files/read.ipynb #db7e6681
+# %% ../../nbs/library/files/read.ipynb #4beecd8a
 def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | None = None) -> Recording:
     """Read a recording.
 
@@ -227,7 +228,11 @@ def read(source: Any, fs: float | None = None, channels: Mapping[str, str] | Non
             )
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
+        except (ImportError, AttributeError, NameError, MemoryError, PermissionError):
+            raise  # a fault of ours, of the installation or of the machine, and not of the file
         except Exception as error:  # each format's library has its own ways of saying that a file is damaged
+            if isinstance(error, TypeError) and re.search(r"(keyword|positional) argument", str(error)):
+                raise
             reason = " ".join(str(error).split())[:160] or type(error).__name__
             raise InputError(
                 f"{source} cannot be read ({reason}). Check that it is whole, or export it again."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LARGEST_BYTES', 'check_archive', 'table_cells', 'excel_frame', 'read_excel', 'read_parquet']
 
-# %% ../../nbs/library/files/tables.ipynb #06a6c663
+# %% ../../nbs/library/files/tables.ipynb #68f8b6a9
 import gzip
 import zipfile
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..errors import InputError
-from .frames import from_frame
+from .frames import from_frame, from_slabs
 from .text import HEAD_ROWS, find_header, text_cells
 from .timestamps import Hints
 from ..signals.recording import Recording
@@ -64,7 +64,14 @@ def read_excel(path: Path, hints: Hints) -> Recording:
     """The first sheet of a workbook."""
     return from_frame(excel_frame(path), hints)
 
-# %% ../../nbs/library/files/tables.ipynb #fb9e67cc
+# %% ../../nbs/library/files/tables.ipynb #71ed9bd7
 def read_parquet(path: Path, hints: Hints) -> Recording:
     """A Parquet table."""
-    return from_frame(pd.read_parquet(path), hints)
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(path)
+    rows = 2**25 // max(1, len(file.schema))
+    if file.metadata.num_rows <= rows:
+        return from_frame(pd.read_parquet(path), hints)
+    slabs = (batch.replace_schema_metadata().to_pandas() for batch in file.iter_batches(rows))
+    return from_slabs((slab.set_axis(slab.index + k * rows + 1) for k, slab in enumerate(slabs)), hints)

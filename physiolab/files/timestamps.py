@@ -97,7 +97,20 @@ def _time_of_day(text: pd.Series, header: str, fs: float | None) -> np.ndarray:
     t[np.isfinite(t)] = np.unwrap(t[np.isfinite(t)], period=period, discont=0.9 * period)
     return np.append(t, np.nan)[codes]
 
-# %% ../../nbs/library/files/timestamps.ipynb #11491b5f
+# %% ../../nbs/library/files/timestamps.ipynb #310e60f1
+def _either_way(text: pd.Series) -> list[pd.Series]:
+    """Dates in a local spelling, read day first and month first. Each minute is parsed only once."""
+    pattern = r"^(.*?\d:\d\d):(\d\d(?:\.\d+)?)(.*)$"
+    seconds = pd.to_timedelta(
+        pd.to_numeric(text.str.replace(pattern, r"\2", regex=True), errors="coerce").fillna(0), "s"
+    )
+    codes, minutes = pd.factorize(text.str.replace(pattern, r"\1:00\3", regex=True), use_na_sentinel=False)
+    parsed = (
+        pd.to_datetime(minutes, errors="coerce", utc=True, format="mixed", dayfirst=first) for first in (True, False)
+    )
+    return [pd.Series(own[codes], text.index) + seconds.dt.round("us") for own in parsed]
+
+# %% ../../nbs/library/files/timestamps.ipynb #34974ffc
 def dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
     """Dates, durations or times of day, as objects or as text."""
     name, readings, zone = str(column.name), [column], getattr(column.dtype, "tz", None)
@@ -120,11 +133,8 @@ def dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
                 r"(\d:\d\d:\d\d):(\d{1,3})\b", lambda found: f"{found[1]}.{found[2]:0>3}", regex=True
             )
         iso = re.match(r"\d{4}-", example) and not re.search(r"(?i)[ap]m", example)
-        orders: list[dict] = (
-            [{"format": "ISO8601"}] if iso else [{"format": "mixed", "dayfirst": first} for first in (True, False)]
-        )
         with warnings.catch_warnings(action="ignore"):
-            readings = [pd.to_datetime(text, errors="coerce", utc=True, **order) for order in orders]
+            readings = [pd.to_datetime(text, errors="coerce", utc=True, format="ISO8601")] if iso else _either_way(text)
     # Day first or month first: a recording is short, so the reading that spans less time is the right one.
     inner = [reading.iloc[1:-1].dropna() if len(reading) > 3 else reading.dropna() for reading in readings]
     merits = [(-len(own), own.max() - own.min()) for own in inner]
@@ -138,10 +148,10 @@ def dated(column: pd.Series, header: str, fs: float | None) -> Reading | None:
     first = starts.pop()
     return Reading(name, t, first.timestamp(), STRONG, first.tz_convert(zone) if first.tzinfo else first)
 
-# %% ../../nbs/library/files/timestamps.ipynb #d9a0e8fe
+# %% ../../nbs/library/files/timestamps.ipynb #f692a5bd
 def _counted(column: pd.Series, unit: str, hints: Hints) -> Reading | str | None:
     """Numbers as a clock; or why their unit cannot be told; or None if nothing suggests that they are one."""
-    name, known = str(column.name), column.dropna()
+    name, known = str(column.name), column.iloc[: 10**5].dropna()
     named, bare = name == hints.time or is_time(name), re.fullmatch(r"column \d+", name)
     if len(known) < 2:
         return None
@@ -151,11 +161,10 @@ def _counted(column: pd.Series, unit: str, hints: Hints) -> Reading | str | None
     stated = seconds_in(hints.unit) or seconds_in(unit) or (in_name[0] if in_name else None)
     if not (named or bare or unix or (unit[:1].isdigit() and stated)):
         return None
-    ticks = (column - origin).to_numpy(float, na_value=np.nan)
-    steps = np.diff(ticks[np.isfinite(ticks)][1 : 10**5])
+    steps = np.diff((known - origin).to_numpy(float)[1:])
     if not named and (not len(steps) or -steps[steps < 0].sum() >= 0.2 * steps[steps > 0].sum()):
         return None  # a signal falls as much as it rises
-    step = usual_period(ticks)
+    step = usual_period(ticks := (column - origin).to_numpy(float, na_value=np.nan))
     likely = [scale for scale in GUESSED if step and SLOWEST_HZ * 0.99 <= 1 / (scale * step) < FASTEST_HZ * 0.99]
     unix = [scale for scale in unix if scale in likely or not likely]  # a device that is up for long counts as high
     if not (named or bare or unix or stated):
@@ -171,7 +180,13 @@ def _counted(column: pd.Series, unit: str, hints: Hints) -> Reading | str | None
     zero = (origin - EXCEL_1970) * scale if scale == 86400 and 2e4 < origin < 8e4 else float(origin) * scale
     epoch = EPOCH.tz_localize(None) if scale == 86400 else EPOCH  # a spreadsheet's days are local
     started = later(epoch, zero) if UNIX_YEARS[0] < zero < UNIX_YEARS[1] else None
-    return Reading(name, ticks * scale, zero, STRONG if stated or unix else FAIR if named else WEAK, started)
+    return Reading(
+        name,
+        ticks if scale == 1 else ticks * scale,
+        zero,
+        STRONG if stated or unix else FAIR if named else WEAK,
+        started,
+    )
 
 # %% ../../nbs/library/files/timestamps.ipynb #c8e4dbd8
 def _readings(frame: pd.DataFrame, units: Mapping[str, str], hints: Hints) -> Iterator[Reading | str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTICE', 'EDF_TYPES', 'ROWS', 'Output', 'writer_for']
 
-# %% ../../nbs/library/files/write.ipynb #ecc553d1
+# %% ../../nbs/library/files/write.ipynb #7cf22c25
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,13 +18,15 @@ import pandas as pd
 from ..errors import InputError, choose
 from .beat_files import annotations
 from .dates import STARTED, later
+from ..parallel import side_by_side
 from ..signals.filters import spans
 from ..signals.recording import Channel
+from ..storage import in_pieces
 
-# %% ../../nbs/library/files/write.ipynb #817c7198
+# %% ../../nbs/library/files/write.ipynb #40181a7c
 NOTICE = "Reconstructed by physiolab; not recorded; not for diagnosis"
 EDF_TYPES = {"ecg": "ECG", "pulse": "BIO", "scg": "BIO", "waveform": "BIO"}  # a label's first word, as MNE knows them
-ROWS = 2**20  # written at a time
+ROWS = 2**19  # written at a time
 
 # %% ../../nbs/library/files/write.ipynb #38e2fa3e
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class Output:
         """The beats, in seconds from the first sample."""
         return self.beats.assign(time_s=self.beats["time_s"] - self.clock.start)
 
-# %% ../../nbs/library/files/write.ipynb #35b7af21
+# %% ../../nbs/library/files/write.ipynb #6381a152
 def _write_table(path: Path, output: Output) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
@@ -55,22 +57,25 @@ def _write_table(path: Path, output: Output) -> None:
     schema = pa.schema(
         [("time_s", pa.float64()), *((name, pa.float32()) for name in signals), ("reconstructed", pa.int8())]
     )
-    length = len(signals["confidence"])
+
+    def rows(part: slice) -> pa.Table:
+        columns = [pa.array(x[part].round(4), pa.float32(), from_pandas=True) for x in signals.values()]
+        index = np.arange(part.start, part.stop)
+        return pa.table([clock.time_of(index).round(6), *columns, np.ones(len(index), np.int8)], schema=schema)
+
+    def text(part: slice) -> pa.Buffer:
+        csv.write_csv(rows(part), sink := pa.BufferOutputStream(), csv.WriteOptions(include_header=False))
+        return sink.getvalue()
+
+    parts = in_pieces(len(signals["confidence"]), ROWS)
     with path.open("wb") as file:
         if path.suffix.lower() == ".csv":
             file.write((",".join(schema.names) + "\n").encode())
-            writer = csv.CSVWriter(file, schema, write_options=csv.WriteOptions(include_header=False))
+            file.writelines(side_by_side(text, parts))
         else:
-            writer = parquet.ParquetWriter(file, schema.with_metadata({"notice": NOTICE}))
-        with writer:
-            for start in range(0, length, ROWS):
-                index = np.arange(start, min(start + ROWS, length))
-                columns = [
-                    pa.array(x[start : start + ROWS].round(4), pa.float32(), from_pandas=True) for x in signals.values()
-                ]
-                writer.write_table(
-                    pa.table([clock.time_of(index), *columns, np.ones(len(index), np.int8)], schema=schema)
-                )
+            with parquet.ParquetWriter(file, schema.with_metadata({"notice": NOTICE})) as writer:
+                for table in side_by_side(rows, parts):
+                    writer.write_table(table)
 
 # %% ../../nbs/library/files/write.ipynb #3de46a09
 def _even_rate(clock: Channel) -> float:

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['PIXELS', 'result_figure', 'recording_figure', 'pairing_figure']
 
-# %% ../../nbs/library/inference/figures.ipynb #be5d466b
+# %% ../../nbs/library/inference/figures.ipynb #96243bb8
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -15,6 +17,7 @@ from ..evaluation.pages import Picture
 from .pairing import Pairing
 from .tachograms import time_unit
 from ..signals.recording import Channel, Recording
+from ..storage import in_pieces
 
 # %% ../../nbs/library/inference/figures.ipynb #790d5f72
 PIXELS = 1000
@@ -25,15 +28,17 @@ def _envelope(ax: Axes, channel: Channel, unit: float) -> None:
     low, high = np.fmin.reduceat(channel.values, starts), np.fmax.reduceat(channel.values, starts)
     ax.fill_between(channel.time_of(starts) / unit, low, high, lw=0.6, color="C0")
 
-# %% ../../nbs/library/inference/figures.ipynb #acc58fbe
+# %% ../../nbs/library/inference/figures.ipynb #029f9c46
 def result_figure(
     name: str,
+    coverage: float,
     given: Channel,
     made: Channel,
     confidence: np.ndarray,
     beats: pd.DataFrame,
     start: float | None,
     seconds: float,
+    half_width: np.ndarray | None = None,
 ) -> Figure:
     """Source and output over a few seconds, then heart rate and confidence over the whole."""
     first, last = made.start, made.end
@@ -51,12 +56,15 @@ def result_figure(
         part = channel.between(start, start + seconds)
         ax.plot(part.times, part.values, colour, lw=1)
         ax.set(ylabel=label, xlim=(start, min(start + seconds, last)))
+    if half_width is not None:
+        half = replace(made, values=half_width).between(start, start + seconds).values
+        output.fill_between(part.times, part.values - half, part.values + half, color="C1", alpha=0.25, lw=0)
     output.set_xlabel("time (s)")
     unit, label = time_unit(last)
     points = beats.groupby((beats["time_s"] * PIXELS / (last - first)).astype(int)).median()
     rate.plot(points["time_s"] / unit, points["heart_rate_bpm"], ".", ms=3)
     starts = np.arange(0, len(confidence), 1 + len(confidence) // PIXELS)
-    mean = np.add.reduceat(confidence, starts) / np.diff(starts, append=len(confidence))
+    mean = np.array([confidence[part].mean() for part in in_pieces(len(confidence), 1 + len(confidence) // PIXELS)])
     mean[:-1][np.diff(made.time_of(starts)) > 2 * np.diff(starts) / made.fs] = 0  # across a skip
     trust.fill_between(made.time_of(starts) / unit, mean, step="post", lw=0)
     for ax in (rate, trust):
@@ -64,9 +72,7 @@ def result_figure(
         ax.set_xlim(first / unit, last / unit)
     rate.set_ylabel("heart rate (bpm)")
     trust.set(xlabel=label, ylabel="confidence", ylim=(0, 1.05))
-    source.set_title(
-        f"Reconstructed {name}: not for diagnosis. Usable input: {np.isfinite(made.values).mean():.0%}.", loc="left"
-    )
+    source.set_title(f"Reconstructed {name}: not for diagnosis. Usable input: {coverage:.0%}.", loc="left")
     return figure
 
 # %% ../../nbs/library/inference/figures.ipynb #db024efc

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['beats']
 
-# %% ../../nbs/library/inference/finding.ipynb #b49daade
+# %% ../../nbs/library/inference/finding.ipynb #c27bdc66
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,9 +16,11 @@ import pandas as pd
 from scipy import ndimage
 
 from ..data.tasks import RATE
+from ..data.windows import pulse_stream
 from ..errors import InputError
 from ..files.lists import Listed, read_list
 from ..files.read import read
+from .finder import light_finder
 from .heartbeats import Heartbeats, beat_table, tabled, with_time
 from .pieces import unbroken_pieces
 from ..methods.source_beats import MISSING, UNCLEAR, Beats
@@ -26,6 +28,7 @@ from ..signals.ecg import ecg_beats
 from ..signals.filters import LONGEST_BRIDGED_GAP_S, spans
 from ..signals.recording import ACC, Channel, Recording
 from ..signals.rhythm import LONGEST_INTERVAL_S
+from ..storage import in_pieces
 
 # %% ../../nbs/library/inference/finding.ipynb #edb93096
 def _from_ecg(recording: Recording) -> Beats:
@@ -46,14 +49,14 @@ def _from_ecg(recording: Recording) -> Beats:
     mark(starts, ends, MISSING)
     return Beats(times, confidence, np.zeros((len(times), 0)), empty, np.ones_like(empty))
 
-# %% ../../nbs/library/inference/finding.ipynb #7c5d47ea
+# %% ../../nbs/library/inference/finding.ipynb #91927839
 def _motion(recording: Recording) -> np.ndarray:
     """(2, knot): every 2 s, its middle and the standard deviation of the acceleration in the 10 s around."""
     axes = [(axis, max(2, round(2 * axis.fs))) for kind in ACC if (axis := recording.find(kind))]
     if not (count := min((len(axis.values) // size for axis, size in axes), default=0)):
         return np.zeros((2, 0))
     blocks = [axis.values[: count * size].reshape(count, size) for axis, size in axes]
-    variance = np.concatenate([sum(block[k : k + 4096].var(1) for block in blocks) for k in range(0, count, 4096)])
+    variance = np.concatenate([sum(block[part].var(1) for block in blocks) for part in in_pieces(count, 4096)])
     known, (axis, size) = np.flatnonzero(np.isfinite(variance)), axes[0]
     return np.stack([axis.time_of((known + 0.5) * size), np.sqrt(ndimage.uniform_filter1d(variance[known], 5).clip(0))])
 
@@ -72,6 +75,10 @@ def _from_signal(recording: Recording, source: Channel, find: Callable[[Recordin
     motion = _motion(recording) if origin == "PPG" else np.zeros((2, 0))
     return Heartbeats(table, origin, start, source.end, seconds, dict(lost), motion, *about)
 
+# %% ../../nbs/library/inference/finding.ipynb #a30f9bc4
+def _pulse(recording: Recording) -> Channel:
+    return recording.find("source") or recording.pick("ppg")
+
 # %% ../../nbs/library/inference/finding.ipynb #985fcdad
 def _from_list(listed: Listed, files: tuple[Path, ...]) -> Heartbeats:
     times = listed.beats.times
@@ -85,7 +92,7 @@ def _from_list(listed: Listed, files: tuple[Path, ...]) -> Heartbeats:
         table, "list", start, end, end - start, lost, clock=listed.clock, started=listed.started, files=files
     )
 
-# %% ../../nbs/library/inference/finding.ipynb #86a4f4dc
+# %% ../../nbs/library/inference/finding.ipynb #761adc3c
 def beats(
     source: Any, model: Any = "ppg2ecg", fs: float | None = None, channels: Mapping[str, str] | None = None
 ) -> Heartbeats:
@@ -110,6 +117,10 @@ def beats(
     kinds, chosen = {channel.kind for channel in recording.channels.values()}, set(recording.chosen)
     if "ecg" in kinds and not chosen & {"ppg", "abp", "source"} and ("ecg" in chosen or "ppg" not in kinds):
         return _from_signal(recording, recording.pick("ecg"), _from_ecg, "ECG")
-    from physiolab.inference.model import load_model
+    if isinstance(model, str | Path) and (finder := light_finder(model)):
+        return _from_signal(
+            recording, _pulse(recording), lambda part: finder.beats(pulse_stream(part, _pulse(part))), "PPG"
+        )
+    from physiolab.inference.model import load_model  # which imports torch
 
     return _from_signal(recording, *load_model(model).pulse_beats(recording), "PPG")

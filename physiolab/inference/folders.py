@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'SUMMARY', 'translate_folder', 'beats_folder']
 
-# %% ../../nbs/library/inference/folders.ipynb #8ab82241
+# %% ../../nbs/library/inference/folders.ipynb #aaf23bf0
 import hashlib
 import json
 import threading
@@ -26,8 +26,7 @@ from ..files.write import writer_for
 from .batch import each
 from .finding import beats
 from .result import companions, output_files
-from ..storage import atomic, check_free
-from ..training.checkpoint import locate_model
+from ..storage import atomic, check_free, locate_model
 
 # %% ../../nbs/library/inference/folders.ipynb #6871e2af
 FORMAT, SUMMARY = 2, "summary.csv"

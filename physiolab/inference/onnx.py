@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'MOST_EVALUATIONS', 'Graph', 'export_onnx']
 
-# %% ../../nbs/library/inference/onnx.ipynb #001b4e2d
+# %% ../../nbs/library/inference/onnx.ipynb #5387b3b0
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import cast
 
 import numpy as np
+import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -35,16 +37,16 @@ class Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.export.run(*inputs)
 
-# %% ../../nbs/library/inference/onnx.ipynb #390c2c97
-def export_onnx(model: Model, path: str | Path, overwrite: bool = False) -> float:
-    """Write the model as ONNX. Returns the largest difference between onnxruntime and torch."""
+# %% ../../nbs/library/inference/onnx.ipynb #d472cf5f
+def export_onnx(model: Model, path: str | Path, overwrite: bool = False, part: str = "") -> float:
+    """Write the model, or the `part` of it that is a method too, as ONNX. Returns its largest difference from torch."""
     check_free([path], overwrite, model.inputs)
     require("onnxscript", "onnx")
-    runtime, method = require("onnxruntime", "onnx"), model.method
+    method = cast(Method, model.method.get_submodule(part))
     if method.from_noise or method.evaluations > MOST_EVALUATIONS:
         raise InputError(
             f"{model.checkpoint.name} samples from noise or takes over {MOST_EVALUATIONS} evaluations, so it has no "
-            "fixed graph to export. Train beats-first or cylinder-endpoint instead."
+            "fixed graph to export. Train beats-first or cylinder-bridge instead."
         )
     graph = Graph(method).eval()
     example, axis = graph.export.example(2), graph.export.free_axis
@@ -67,7 +69,7 @@ def export_onnx(model: Model, path: str | Path, overwrite: bool = False) -> floa
     with atomic(path) as scratch, torch.no_grad():
         program.save(scratch, external_data=False)
         other = graph.export.example(3)
-        outputs = runtime.InferenceSession(scratch).run(None, {name: x.numpy() for name, x in other.items()})
+        outputs = onnxruntime.InferenceSession(scratch).run(None, {name: x.numpy() for name, x in other.items()})
         error = max(float(np.abs(a - b.numpy()).max()) for a, b in zip(outputs, graph(*other.values()), strict=True))
         if not error <= TOLERANCE:
             raise InputError(f"The exported graph differs from torch by {error:.2g}, so it was not kept.")

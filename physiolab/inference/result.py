@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['companions', 'output_files', 'check_output', 'Result']
 
-# %% ../../nbs/library/inference/result.ipynb #413c17a3
+# %% ../../nbs/library/inference/result.ipynb #8abdb7f5
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from ..files.beat_files import beat_writer
 from ..files.write import Output, writer_for
 from .heartbeats import summary
 from ..signals.recording import Channel
-from ..storage import atomic, check_free
+from ..storage import atomic, check_free, in_pieces, roomy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,7 +41,7 @@ def check_output(path: str | Path, overwrite: bool = False, inputs: Iterable[Pat
     writer_for(Path(path))
     check_free(output_files(Path(path)), overwrite, inputs)
 
-# %% ../../nbs/library/inference/result.ipynb #af6b889d
+# %% ../../nbs/library/inference/result.ipynb #662ec7b4
 @dataclass(frozen=True, eq=False)
 class Result:
     """A reconstructed signal on the input's clock. It is not for diagnosis.
@@ -57,6 +58,8 @@ class Result:
     start, skips : the time of the first sample, and the gaps that are left out, as in a `Channel`
     inputs : the files that it was made from, which saving never replaces
     started : the date and time at second 0, if the input has a wall clock; `beats` then has a `time` column
+    half_width : (time,) of the 90% interval around the signal, for a model that gives one. `confidence` is then the
+        share by which that is narrower than if nothing were known
     """
 
     name: str
@@ -70,37 +73,61 @@ class Result:
     skips: tuple[tuple[int, float], ...] = ()
     inputs: tuple[Path, ...] = ()
     started: datetime | None = None
+    half_width: np.ndarray | None = None
 
     @property
     def channel(self) -> Channel:
         """The signal with its clock."""
         return Channel(self.signal, self.fs, self.start, skips=self.skips)
 
-    @property
+    @cached_property
     def coverage(self) -> float:
         """The share of the recording that was trusted."""
-        return float(np.isfinite(self.signal).mean())
+        return float(
+            sum(np.count_nonzero(np.isfinite(self.signal[part])) for part in in_pieces(len(self.signal)))
+            / len(self.signal)
+        )
 
     def summary(self) -> str:
         """How much was trusted, and why the rest was not."""
         return summary(len(self.signal) / self.fs, self.coverage, self.beats, self.left_out)
 
     def to_frame(self) -> pd.DataFrame:
-        """Columns `time_s`, the signal, and `confidence`."""
-        return pd.DataFrame({"time_s": self.channel.times, self.name: self.signal, "confidence": self.confidence})
+        """Columns `time_s`, the signal, `confidence` and, with an interval, its `low` and `high`."""
+        return pd.DataFrame({"time_s": self.channel.times, **self._signals()})
+
+    def _signals(self) -> dict[str, np.ndarray]:
+        signals, half = {self.name: self.signal, "confidence": self.confidence}, self.half_width
+        if half is not None:
+            signals |= {"low": roomy(len(half)), "high": roomy(len(half))}
+            for part in in_pieces(len(half)):
+                signals["low"][part], signals["high"][part] = (
+                    self.signal[part] - half[part],
+                    self.signal[part] + half[part],
+                )
+        return signals
 
     def plot(self, start: float | None = None, seconds: float = 10) -> "Figure":
         """A close look from `start` (by default at a beat of median confidence), above the whole recording."""
         from physiolab.inference.figures import result_figure
 
-        return result_figure(self.name, self.source, self.channel, self.confidence, self.beats, start, seconds)
+        return result_figure(
+            self.name,
+            self.coverage,
+            self.source,
+            self.channel,
+            self.confidence,
+            self.beats,
+            start,
+            seconds,
+            self.half_width,
+        )
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write .csv, .parquet, .edf or .hea (WFDB), with the beats and a plot beside it; all of them or none."""
         check_output(path, overwrite, self.inputs)
         with atomic(path) as scratch:
-            signals = {self.name: self.signal, "confidence": self.confidence}
-            writer_for(scratch)(scratch, Output(signals, self.channel, self.beats, self.started))
+            writer_for(scratch)(scratch, Output(self._signals(), self.channel, self.beats, self.started))
             beats, plot = companions(scratch)
             beat_writer(beats)(beats, self.beats)
             self.plot().savefig(plot)

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['SHORTEST_S', 'SEARCH_S', 'TRIES', 'CLEAR_PULSE', 'CLEAR_ECG', 'overlap', 'upright', 'Rated', 'paired_stretches']
 
-# %% ../../nbs/library/inference/stretches.ipynb #b0287e8b
+# %% ../../nbs/library/inference/stretches.ipynb #a9607224
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
 
 from ..data.tasks import RATE, Task
-from ..data.windows import on_grid
+from ..data.windows import on_grid, pulse_stream
 from ..errors import InputError, NotTheSameHeart
+from .finder import bundled_finder
 from .inspection import rate_quality
-from .pairing import bundled_tracker, pulse_stream
 from ..methods.source_beats import Beats
 from ..signals.beats import nearest, qrs_likeness, r_peaks
 from ..signals.delay import LEAST_BEATS, find_delay, move_together, same_heart
@@ -67,13 +67,13 @@ class Rated:
         clarity = near * np.interp(t, self.times, self.clarity) if len(self.times) else np.zeros(len(t))
         return ndimage.uniform_filter1d(clarity, round(seconds), origin=-(round(seconds) // 2))[: len(starts)]
 
-# %% ../../nbs/library/inference/stretches.ipynb #a9988985
+# %% ../../nbs/library/inference/stretches.ipynb #85c03e56
 def _rated(channel: Channel, spec: Task) -> Rated:
     if spec.makes_ecg:
         times = r_peaks(channel.values, channel.fs)
         return Rated(channel.start + times, qrs_likeness(channel.values, channel.fs, times))
     if spec.from_pulse:
-        beats = bundled_tracker().beats(pulse_stream(Recording({}), channel))
+        beats = bundled_finder().beats(pulse_stream(Recording({}), channel))
         return Rated(beats.times, beats.confidence)
     regular, alive = rate_quality(channel, spec.source_band)
     return Rated((np.arange(len(alive)) + 0.5) * HOP_S, alive * (0.8 + 0.2 * regular))

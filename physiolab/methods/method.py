@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Batch', 'has_bfloat16', 'mixed_precision', 'uniform', 'normal', 'integers', 'Predictor', 'Export', 'Method']
 
-# %% ../../nbs/library/methods/method.ipynb #1917e2ba
+# %% ../../nbs/library/methods/method.ipynb #44b6989e
 import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ def integers(high: int, size: int, generator: Generator) -> Tensor:
     """(size,) draws from 0 to high − 1 on the generator's device."""
     return torch.randint(high, (size,), generator=generator, device=generator.device)
 
-# %% ../../nbs/library/methods/method.ipynb #9260346c
+# %% ../../nbs/library/methods/method.ipynb #b0726366
 class Predictor(nn.Module):
     """Whatever can be scored on windows: a `Method` or a `Control`."""
 
@@ -75,6 +76,9 @@ class Predictor(nn.Module):
     def estimate(self, train: Windows, validation: Windows) -> None:
         """Set whatever has a closed form. Runs once, after any gradient steps."""
 
+    def rehearse(self, validation: Windows, adapt: Callable[["Predictor", Windows], "Predictor"]) -> None:
+        """Set whatever takes a trial of calibration, by `adapt`, on these people. Runs once, after `estimate`."""
+
     def calibrated(self, support: Windows) -> "Predictor | None":
         """A copy fitted to one person in closed form, or None if it adapts by fine-tuning."""
         return None
@@ -90,6 +94,10 @@ class Predictor(nn.Module):
     def predict(self, inputs: Inputs, seed: int = 0) -> np.ndarray:
         """(window, length) predictions of the scored part of each window."""
         raise NotImplementedError
+
+    def with_interval(self, inputs: Inputs, seed: int = 0) -> np.ndarray:
+        """(part, window, length): the predictions and, if the method has them, the half-widths of 90% intervals."""
+        return self.predict(inputs, seed)[None]
 
 # %% ../../nbs/library/methods/method.ipynb #51f8f55d
 @dataclass(frozen=True)
@@ -109,7 +117,7 @@ class Export:
     free_axis: int
     about: dict
 
-# %% ../../nbs/library/methods/method.ipynb #db4e14ae
+# %% ../../nbs/library/methods/method.ipynb #f4463346
 class Method(Predictor):
     """Base of every method that learns. Subclasses give `loss` and `generate`, or replace `predict` outright.
 
@@ -163,7 +171,9 @@ class Method(Predictor):
     def examples(self, windows: Windows, encode: Callable[[Tensor], Tensor] | None = None) -> Batch:
         """Training tensors, made once and kept on the device, from the quietest window to the most agitated."""
         encode = encode or self.encode
-        order = np.argsort(windows.motion, kind="stable")
+        # Without an accelerometer all scores tie, and a curriculum would begin with whoever was filed first.
+        ties = np.random.default_rng(0).permutation(len(windows)) if self.curriculum else np.arange(len(windows))
+        order = np.lexsort([ties, windows.motion])
         pieces = np.array_split(order, -(-len(order) // 1024))
         return {
             "x": torch.cat([encode(self.tensor(windows.x[rows])) for rows in pieces]),
@@ -188,6 +198,9 @@ class Method(Predictor):
         """(batch,) losses by which the checkpoint is chosen."""
         return self.loss(batch, generator)
 
+    def settle(self, support: Windows) -> None:
+        """Set what one person's windows give in closed form, after it has been fine-tuned on them."""
+
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         """Parameters whose gradients are clipped together."""
         return [list(self.parameters())]
@@ -197,27 +210,31 @@ class Method(Predictor):
         raise NotImplementedError
 
     def restore(self, waveforms: Tensor) -> np.ndarray:
-        """(window, length) predictions at the full rate, from (window, 1, time) generated ones."""
-        y = signal.resample_poly(waveforms[:, 0].float().cpu().numpy(), self.decimate, 1, axis=1, padtype="edge")
-        return y[:, self.context : self.context + self.spec.length]
+        """(window, part, length) at the full rate, from (window, part, time) generated ones."""
+        y = signal.resample_poly(waveforms.float().cpu().numpy(), self.decimate, 1, axis=2, padtype="edge")
+        return y[..., self.context : self.context + self.spec.length]
 
     @torch.no_grad()
-    def predict(self, inputs: Inputs, seed: int = 0) -> np.ndarray:
+    def batched(self, generate: Callable[[Tensor, Generator], Tensor], inputs: Inputs, seed: int) -> np.ndarray:
+        """(part, window, length) of what `generate` makes of these windows."""
         generator = Generator(self.device).manual_seed(seed)
         size = 64 if self.device.type == "cpu" else 512
         self.eval()
         with mixed_precision(self.device):
             batches = (self.encode(self.tensor(inputs.x[k : k + size])) for k in range(0, len(inputs), size))
-            return np.concatenate([self.restore(self.generate(x, generator)) for x in batches])
+            return np.concatenate([self.restore(generate(x, generator)) for x in batches]).swapaxes(0, 1)
 
-    def beats(self, stream: np.ndarray) -> Beats | None:
+    def predict(self, inputs: Inputs, seed: int = 0) -> np.ndarray:
+        return self.batched(self.generate, inputs, seed)[0]
+
+    def beats(self, stream: Any) -> Beats | None:
         """The beats in a (5, time) stream of PPG and motion, if it finds them itself; else the bundled tracker does."""
         return None
 
-    def translate(self, roles: Mapping[str, Channel], beats: Beats) -> Channel:
-        """The translation of a whole recording, given its channels by role and what is known of its source."""
+    def translate(self, roles: Mapping[str, Channel], beats: Beats) -> list[Channel]:
+        """The parts of `with_interval` for a whole recording, from its channels by role and its source's beats."""
         return translate_windows(
-            self.predict, self.spec, roles, 4 if self.spec.rate == 500 and self.decimate >= 4 else 1
+            self.with_interval, self.spec, roles, 4 if self.spec.rate == 500 and self.decimate >= 4 else 1
         )
 
     def listed_beats(self, output: Channel, roles: Mapping[str, Channel], beats: Beats) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'Regression']
 
-# %% ../../nbs/experiments/11_baselines.ipynb #22cc7525
+# %% ../../nbs/experiments/11_baselines.ipynb #e8276405
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +13,12 @@ from torch import Generator, Tensor, nn
 
 from ..data.tasks import Task
 from ..errors import choose
+from ..flow.geometry import GEOMETRIES
 from .flow_matching import check_inputs, perturb
 from .method import Batch, Method
 from ..models.backbone import EncoderDecoder
 from ..models.baselines import AttnSeq, UNet1D
+from ..signals.analytic import transforms
 
 # %% ../../nbs/experiments/11_baselines.ipynb #fe7e7d2d
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
@@ -25,7 +27,7 @@ ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "attnseq": AttnSeq,
 }
 
-# %% ../../nbs/experiments/11_baselines.ipynb #472465f9
+# %% ../../nbs/experiments/11_baselines.ipynb #58a3529e
 class Regression(Method):
     """Minimise |prediction − target| to the given `power`."""
 
@@ -38,15 +40,17 @@ class Regression(Method):
         power: int = 2,
         source_noise: float = 0.0,
         dropout: float = 0.0,
+        transform: str = "ht",
         **sampling: Any,
     ) -> None:
         super().__init__(spec, **sampling)
         check_inputs(spec, inputs, dropout)
+        self.line = GEOMETRIES["line"](choose("transform", transform, transforms(spec.rate / self.decimate)))
         self.inputs, self.power, self.source_noise, self.dropout = inputs, power, source_noise, dropout
         self.network = choose("architecture", architecture, ARCHITECTURES)(inputs, **network)
 
     def encode(self, waveforms: Tensor) -> Tensor:
-        return self.trim(waveforms[:, : self.inputs])
+        return self.trim(self.line.encode(waveforms[:, : self.inputs]))
 
     def loss(self, batch: Batch, generator: Generator) -> Tensor:
         x = perturb(batch["x"], 1, self.source_noise, self.dropout, generator) if self.training else batch["x"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BLOCK', 'translate_windows']
 
-# %% ../../nbs/library/methods/windowed.ipynb #e038e6ea
+# %% ../../nbs/library/methods/windowed.ipynb #a9e86221
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..data.tasks import Task
 from ..data.windows import Inputs, cut, features, long_stream
 from ..signals.beats import r_peaks
 from ..signals.recording import Channel
+from ..storage import in_pieces, let_go, roomy
 
 # %% ../../nbs/library/methods/windowed.ipynb #1ef61aed
 BLOCK = 192  # windows held in memory at a time
@@ -25,14 +26,14 @@ def _starts(spec: Task, roles: Mapping[str, Channel], length: int) -> np.ndarray
         return np.arange(0, length, spec.length * 3 // 16 * 4) - spec.margin
     return spec.beat_starts(r_peaks(roles["ecg"].values, roles["ecg"].fs) + roles["ecg"].start)
 
-# %% ../../nbs/library/methods/windowed.ipynb #54ddc3ab
-def translate_windows(predict: Callable, spec: Task, roles: Mapping[str, Channel], every: int = 1) -> Channel:
-    """The translation of the whole source, at every n-th sample of the task's rate; NaN where it has no input."""
+# %% ../../nbs/library/methods/windowed.ipynb #daa2d5fd
+def translate_windows(predict: Callable, spec: Task, roles: Mapping[str, Channel], every: int = 1) -> list[Channel]:
+    """Each part that `predict` gives, for the whole source, at every n-th sample; NaN where it has no input."""
     length = int(roles["source"].end * spec.rate + 1e-6)
     starts, offsets = _starts(spec, roles, length), np.arange(spec.length)
     inward = np.minimum(offsets, offsets[::-1]) - spec.length / 8
     fade = np.clip(0.5 + inward / (0.2 * spec.rate), 1e-4, 1).astype(np.float32)
-    total, weight = np.zeros((2, -(-length // every)), np.float32)
+    weight, totals = roomy(-(-length // every)), list[np.ndarray]()
     for k in range(0, len(starts), BLOCK):
         block = starts[k : k + BLOCK]
         raw = cut(long_stream(roles, spec, block[0], block[-1] + spec.span), block - block[0], spec.span)
@@ -43,7 +44,13 @@ def translate_windows(predict: Callable, spec: Task, roles: Mapping[str, Channel
         predicted = predict(Inputs(spec, x, motion, blank, blank, block, {}), seed=k)
         index = block[:, None] + spec.margin + offsets
         kept = spec.centre(known) & (index >= 0) & (index < length) & (index % every == 0)
-        np.add.at(total, index[kept] // every, (predicted * fade)[kept])
+        totals = totals or [roomy(len(weight)) for _ in predicted]
+        for total, part in zip(totals, predicted, strict=True):
+            np.add.at(total, index[kept] // every, (part * fade)[kept])
         np.add.at(weight, index[kept] // every, np.broadcast_to(fade, index.shape)[kept])
-    weight[weight == 0] = np.nan
-    return Channel(np.divide(total, weight, out=total), spec.rate / every)
+        let_go()
+    for own in in_pieces(len(weight)):
+        weight[own][weight[own] == 0] = np.nan
+        for total in totals:
+            total[own] /= weight[own]
+    return [Channel(total, spec.rate / every) for total in totals or [weight]]

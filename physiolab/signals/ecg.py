@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['PIECE_S', 'SPARE_S', 'LIKE', 'UNLIKE', 'HOP_S', 'ecg_beats']
 
-# %% ../../nbs/library/signals/ecg.ipynb #9d85f90e
+# %% ../../nbs/library/signals/ecg.ipynb #7093b6f6
 import numpy as np
 from scipy import ndimage, special
 
 from .beats import qrs_centres, qrs_likeness, r_peaks
 from .recording import Channel
+from ..storage import let_go
 
 # %% ../../nbs/library/signals/ecg.ipynb #c124b6d2
 PIECE_S, SPARE_S = 300, 10  # each piece has its own median beat, because posture changes the shape
@@ -29,13 +30,14 @@ def _spikes(times: np.ndarray, likeness: np.ndarray) -> np.ndarray:
     whole &= ndimage.uniform_filter1d(1.0 - interrupted, 21, mode="mirror") > 0.3
     return (likeness <= LIKE) & np.concatenate([[False], whole, [False]])[np.searchsorted(like, times)]
 
-# %% ../../nbs/library/signals/ecg.ipynb #d587ba05
+# %% ../../nbs/library/signals/ecg.ipynb #f924d786
 def ecg_beats(ecg: Channel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(beat,) R times in seconds on the channel's clock, the confidence of each, and whether its stretch is clear."""
     parts = [np.zeros((3, 0))]
     for start in np.arange(ecg.start, ecg.end, PIECE_S):
         piece = ecg.between(start - SPARE_S, start + PIECE_S + SPARE_S)
         peaks = r_peaks(piece.values, piece.fs)
+        let_go()
         if len(peaks) > 2:
             hops = peaks - qrs_centres(piece.values, piece.fs, peaks)
             hops -= ndimage.median_filter(hops, 31, mode="mirror")

@@ -33,14 +33,15 @@ def bandpass(x: np.ndarray, fs: float, band: Band, order: int = 4) -> np.ndarray
     padding = min(x.shape[-1] - 1, round(fs / band[0]))
     return signal.sosfiltfilt(_butterworth(order, *band, fs), x - x[..., :1], padlen=padding)
 
-# %% ../../nbs/library/signals/filters.ipynb #5895b16f
+# %% ../../nbs/library/signals/filters.ipynb #a0398b12
 def resample(x: np.ndarray, fs: float, rate: float, length: int, start: float = 0.0) -> np.ndarray:
     """Values at k / rate seconds, k < length, of a (time,) signal that begins at `start`; its ends are held.
 
     >>> resample(np.arange(100.0), 10, 5, 50)[20:23].round(1)
     array([40., 42., 44.])
     """
-    ratio = max(Fraction(rate / fs).limit_denominator(128), Fraction(1, 1024))
+    exact = Fraction(rate / fs)
+    ratio = exact if max(exact.as_integer_ratio()) <= 512 else max(exact.limit_denominator(128), Fraction(1, 1024))
     x = signal.resample_poly(x - x[0], ratio.numerator, ratio.denominator, padtype="edge") + x[0]
     position = (np.arange(length) / rate - start) * fs * float(ratio)
     nearest = np.rint(position)
@@ -48,14 +49,15 @@ def resample(x: np.ndarray, fs: float, rate: float, length: int, start: float = 
         return x.take(nearest.astype(int), mode="clip")
     return ndimage.map_coordinates(x, position[None], order=3, mode="nearest")
 
-# %% ../../nbs/library/signals/filters.ipynb #821b0d7f
+# %% ../../nbs/library/signals/filters.ipynb #6671c695
 def spans(mask: np.ndarray) -> np.ndarray:
     """The runs of True in a (time,) mask, as (runs, 2) start and stop indices.
 
     >>> spans(np.array([0, 1, 1, 0, 1], bool)).tolist()
     [[1, 3], [4, 5]]
     """
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    inner = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    return np.concatenate([np.flatnonzero(mask[:1]), inner, np.flatnonzero(mask[-1:]) + len(mask)]).reshape(-1, 2)
 
 # %% ../../nbs/library/signals/filters.ipynb #c2af64a1
 def bridge_gaps(x: np.ndarray) -> np.ndarray:

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['PAPER_ADAPTATION', 'COMPACT_RATES', 'PULSE', 'PER_BEAT', 'SLIDING', 'CONTROLS', 'METHODS', 'CrossSite', 'recipes']
 
-# %% ../../nbs/library/training/presets.ipynb #49be9e8b
-from collections.abc import Callable
+# %% ../../nbs/library/training/presets.ipynb #5caa2d98
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..data.tasks import TASKS
 from ..errors import choose
 from ..methods.beats_first.method import BeatsFirst
+from ..methods.bridge import CylinderBridge
 from ..methods.cardiogan import CardioGAN
+from ..methods.classical import Linear, MotionRate
 from ..methods.controls import Control, Flat, Oracle, OwnBeat, Source, Template
 from ..methods.ddpm import Diffusion
 from ..methods.endpoint import EndpointFlow
@@ -92,13 +95,18 @@ def _beats_first(paper: bool) -> Recipe:
     budget: dict[str, Any] = dict(steps=20000, batch=64, lr=3e-3) if paper else dict(steps=3000, batch=16, checks=6)
     return Recipe(BeatsFirst, settings, Training(decay=0.1, **budget), Training())
 
-# %% ../../nbs/library/training/presets.ipynb #cdd939c2
+# %% ../../nbs/library/training/presets.ipynb #86cea55b
 def _ecg_methods(paper: bool) -> dict[str, Recipe]:
     rivals = _ecg_rivals(paper)
-    beatflow = rivals["beatflow"]
+    beatflow, ours = rivals["beatflow"], _beats_first(paper)
+    pool = ours.settings["tracker"]["pool"]
     return {
-        "beats-first": _beats_first(paper),
+        "beats-first": ours,
         **rivals,
+        **{
+            f"{name}-augmented": replace(rivals[name].but(inputs=8), augmentation=Augmentation(remix=pool))
+            for name in ("beatflow", "unet")
+        },
         "beatflow-no-motion": beatflow.but(inputs=2),
         "beatflow-no-curriculum": beatflow.but(curriculum=False),
         "beatflow-no-stft": beatflow.but(stft_weight=0.0),
@@ -106,7 +114,7 @@ def _ecg_methods(paper: bool) -> dict[str, Recipe]:
         "ddpm-strided": rivals["ddpm"].but(steps=50),
     }
 
-# %% ../../nbs/library/training/presets.ipynb #ad05192e
+# %% ../../nbs/library/training/presets.ipynb #f0cfb279
 class CrossSite(NamedTuple):
     """Per cross-site task: the `compact` arguments and steps, the `paper` batch, and our variant's settings."""
 
@@ -115,20 +123,26 @@ class CrossSite(NamedTuple):
     batch: int
     geodesic_weight: float
     augmentation: Augmentation
+    bridge: Mapping[str, float] = MappingProxyType({"geodesic_weight": 0.4})
 
 
 # Chosen on validation subjects. Pulses are scored zero-shot, so memorising people must be made hard.
 _SLOW = dict(network=dict(widths=[48], dilations=[1, 2, 4, 8, 16, 32], stride=4), decimate=8, context=1024)
 _FAST = dict(network=dict(widths=[64], dilations=[1, 2, 4, 8, 1, 2], stride=4), decimate=4)
 PULSE = CrossSite(
-    _SLOW, 800, 512, 1.0, Augmentation(0, 0.3, 0.3, 3.0, stretch=0.25, mix=0.3, contaminate=1.0, hide_ecg=0.15)
+    _SLOW,
+    800,
+    512,
+    1.0,
+    Augmentation(0, 0.3, 0.3, 3.0, stretch=0.25, mix=0.3, contaminate=1.0, hide_ecg=0.15),
+    {"start_noise": 0.3},
 )
 PER_BEAT = CrossSite(_FAST | {"context": 32}, 1200, 4096, 0.6, Augmentation(turn_all=3.0, mix=0.4, hide_ecg=0.15))
 SLIDING = CrossSite(
     _FAST | {"context": 128, "crop": 256}, 1200, 512, 0.6, Augmentation(turn_all=3.0, mix=0.4, hide_ecg=0.5)
 )
 
-# %% ../../nbs/library/training/presets.ipynb #f2bc24fd
+# %% ../../nbs/library/training/presets.ipynb #af82c818
 def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
     large = dict(widths=[32, 32, 64, 64], blocks=3, dilations=[1] * 12, kernel=5, mix_kernel=5, time_width=64)
     shared = {"source_noise": 0.05, "dropout": 0.05} | ({"network": large} if paper else task.compact)
@@ -145,7 +159,12 @@ def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
     shared = shared | dict(inputs=2)
     affine = Recipe(FlowMatching, shared | dict(solver="heun", steps=100 if paper else 8), training, adaptation)
     cylinder = affine.but(geometry="cylinder")
+    direct = Recipe(Regression, shared, training, adaptation)
+    flow = (
+        large | {"dilations": [1] * 4} if paper else {**task.compact["network"], "widths": [32], "dilations": [1, 2, 4]}
+    )
     return {
+        "cylinder-bridge": replace(endpoint, kind=CylinderBridge).but(flow=flow, **task.bridge),
         "cylinder-endpoint": endpoint,
         "cylinder-endpoint-unturned": endpoint.overridden(dict(turn_all=0.0, turn_source=0.0, turn_ecg=0.0, views=1)),
         "cylinder": cylinder,
@@ -153,12 +172,17 @@ def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
         "cylinder-unwrapped": cylinder.but(geometry="cylinder-unwrapped"),
         "affine": affine,
         "hilbert-naive": affine.but(geometry="unwrapped-phase"),
-        "direct": Recipe(Regression, shared, training, adaptation),
+        "direct": direct,
+        **{f"{name}-eht": plain.but(transform="eht") for name, plain in (("affine", affine), ("direct", direct))},
+        **{
+            f"{name}-augmented": replace(plain, adaptation=eager, augmentation=task.augmentation)
+            for name, plain in (("affine", affine), ("direct", direct))
+        },
     }
 
-# %% ../../nbs/library/training/presets.ipynb #fc088c45
+# %% ../../nbs/library/training/presets.ipynb #7b8773fd
 CONTROLS: dict[str, type[Control]] = {"flat": Flat, "source": Source, "own-beat": OwnBeat}
-CONTROLS |= {"template": Template, "ppg-rate": Source, "oracle": Oracle}
+CONTROLS |= {"template": Template, "ppg-rate": Source, "oracle": Oracle, "linear": Linear, "motion-rate": MotionRate}
 METHODS: dict[str, Callable[[bool], dict[str, Recipe]]] = {
     "ecg": _ecg_methods,
     "pulse": partial(_cross_site_methods, PULSE),

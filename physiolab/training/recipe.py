@@ -28,7 +28,7 @@ COMPACT_TRAINING, COMPACT_ADAPTATION = (
 )
 PARTS: dict[str, Any] = {"training": Training, "adaptation": Training, "augmentation": Augmentation}
 
-# %% ../../nbs/library/training/recipe.ipynb #593f7c4e
+# %% ../../nbs/library/training/recipe.ipynb #a72d8254
 @dataclass(frozen=True)
 class Recipe:
     """A method's class and arguments, and how to train it, fine-tune it on one person, and augment its examples.
@@ -56,8 +56,9 @@ class Recipe:
     def adapt(self, method: Predictor, support: Windows, seed: int = 0) -> Predictor:
         """A copy fitted to one person: in closed form where the method has one, otherwise by fine-tuning."""
         if (adapted := method.calibrated(support)) is None:
-            adapted = copy.deepcopy(method)
+            adapted = cast(Method, copy.deepcopy(method))
             fit(adapted, support, None, self.adaptation, seed, None, False, replace(self.augmentation, remix=0))
+            adapted.settle(support)
         return adapted
 
     def but(self, **settings: Any) -> "Recipe":

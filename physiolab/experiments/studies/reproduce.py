@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOBS', 'reproduce']
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #9613ceb6
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #123e453e
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,22 +19,30 @@ from ..runner import run
 from . import outside, published
 from .trust import trust_scores, trust_text
 from .variability import hrv_scores, hrv_table
-from ...inference.model import load_model
-from ...storage import data_dir
-from ...training.checkpoint import WEIGHTS
+from ...inference.finder import GRAPH
+from ...inference.model import Model, load_model
+from ...inference.onnx import export_onnx
+from ...storage import WEIGHTS, data_dir
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #fe54650f
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #0a6e0daa
 def _folds(study: str, out: Path, results: Path, jobs: int) -> Path:
     name, listed = published.STUDIES[study]
-    experiments = list({experiment.folder(""): experiment for experiment in listed()}.values())
-    run(experiments, out, jobs, notebooks=False)
-    published.publish(pd.concat(read_scores(e.folder(out) / "scores.csv") for e in experiments), results / name)
+    experiments = list({(experiment.seed, experiment.folder("")): experiment for experiment in listed()}.values())
+    for seed in sorted({experiment.seed for experiment in experiments}):
+        # A run folder holds each method once, so other seeds and sizes get folders of their own.
+        folder = out / f"{study}-{seed}" if seed or experiments[0].size != "compact" else out
+        run(own := [experiment for experiment in experiments if experiment.seed == seed], folder, jobs, notebooks=False)
+        published.publish(
+            pd.concat(read_scores(e.folder(folder) / "scores.csv") for e in own).assign(seed=seed), results / name
+        )
     return results / name
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #1ebe18f6
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #58bb638b
 def _bundle(name: str, out: Path, results: Path, jobs: int) -> Path:
     checkpoint, scores = build(name, out / name)
     checkpoint.save(WEIGHTS / f"{name}.safetensors")
+    if name == "ppg2ecg":
+        export_onnx(Model(checkpoint), GRAPH, overwrite=True, part="tracker")
     published.publish(scores, results / "bundled.csv")
     return WEIGHTS / f"{name}.safetensors"
 

@@ -6,7 +6,7 @@
 __all__ = ['OURS', 'ONE_DELAY_S', 'WRONG_BPM', 'CONFIDENT', 'score_beats', 'neurokit_peaks', 'flow_and_mean_beat', 'trust_scores',
            'trust_table', 'flow_table', 'trust_text']
 
-# %% ../../../nbs/library/experiments/studies/trust.ipynb #528ef694
+# %% ../../../nbs/library/experiments/studies/trust.ipynb #950ccdf9
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,14 +20,13 @@ from tqdm import tqdm
 
 from ...data.catalogue import DATASETS
 from ...data.tasks import TASKS
-from ...data.windows import on_grid
+from ...data.windows import on_grid, pulse_stream
 from ...errors import InputError, require
 from ...evaluation.beat_metrics import STEP_S, TOLERANCE_S, WINDOW_S, best_delay, filled_pauses, hits
 from ...evaluation.metrics import pearson
 from .non_hearts import non_hearts
 from .references import Case, cases
 from ...inference.model import Model
-from ...inference.pairing import pulse_stream
 from ...methods.beats_first.method import BeatsFirst
 from ...signals.beats import heart_rate, nearest
 from ...signals.filters import bridge_gaps

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PIECE', 'OVERLAP', 'DRIFT_S', 'TRIAL', 'BeatsFirst']
 
-# %% ../../../nbs/library/methods/beats_first/method.ipynb #cbffa3fd
+# %% ../../../nbs/library/methods/beats_first/method.ipynb #5bdfff9a
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,24 +21,28 @@ from ...data.tasks import EVERY, RATE, Task
 from ...data.windows import Inputs, Windows, covered, cut
 from ...errors import NotTheSameHeart
 from . import timing, trust
-from .drawing import INPUTS, beat_traits, drawing_examples, sketch
+from .drawing import INPUTS, drawing_examples, sketch
+from .finder import Finder
 from .front_end import FEATURES
-from .tracker import Track, Tracker
+from .tracker import Tracker
+from .tracking import Track
 from ..controls import typical_beat, window_template
 from ..flow_matching import FlowMatching
 from ..method import Batch, Export, Method, normal
-from ..source_beats import UNCLEAR, Beats
+from ..source_beats import Beats
+from ...parallel import side_by_side
 from ...signals.beats import nearest
 from ...signals.delay import LEAST_BEATS, common_delay, find_delay, same_heart
 from ...signals.recording import Channel
 from ...signals.template import GRID
+from ...storage import in_pieces, roomy
 
 # %% ../../../nbs/library/methods/beats_first/method.ipynb #00fc3c07
 PIECE, OVERLAP = 2**16, 2**9  # samples drawn at a time, and more than the flow can see to either side
 DRIFT_S = 0.007  # how far the delay usually moves in the minutes after a calibration
 TRIAL = 4096  # samples in each of the corrupted recordings on which confidence is fitted: about two minutes
 
-# %% ../../../nbs/library/methods/beats_first/method.ipynb #65918943
+# %% ../../../nbs/library/methods/beats_first/method.ipynb #fc31ac3e
 class BeatsFirst(Method):
     """`tracker` and `drawer` hold the settings of the two networks, which train side by side in one `fit`."""
 
@@ -164,22 +168,17 @@ class BeatsFirst(Method):
         own._store(template=ndimage.gaussian_filter1d(window_template(support), blur), personal=personal)
         return own
 
-    def beats(self, stream: np.ndarray) -> Beats:
+    def beats(self, stream: Any) -> Beats:
         """The beats of a whole (5, time) stream at the tracker's rate."""
-        track = self.tracker.track(stream)
-        lags = timing.delays(timing.delay_terms(track), self.array("population"), self.array("personal"))
-        confidence, trusted = trust.judge(track, self.array("trust"), stream[2:])
-        times, kept = track.times - lags, np.flatnonzero(trusted[track.index])
-        kept = kept[np.argsort(times[kept])]
-        empty = np.where(trusted | (track.empty > 0), track.empty, UNCLEAR)
-        return Beats(times[kept], confidence[kept], beat_traits(times[kept], track.shapes[kept]), empty, track.sign)
+        return Finder(self.tracker.outputs, *map(self.array, ("population", "personal", "trust"))).beats(stream)
 
-    @torch.no_grad()
     def render(self, beats: Beats, length: int) -> np.ndarray:
         """(length,) ECG at the task's rate, NaN where no beats are trusted. Drawn in pieces, with no seam."""
-        ecg, rate = np.empty(length, np.float32), self.spec.rate
-        for start in range(0, length, PIECE):
-            stop = min(start + PIECE, length)
+        ecg, rate = roomy(length), self.spec.rate
+
+        @torch.no_grad()
+        def piece(part: slice) -> None:
+            start, stop = part.start, part.stop
             times = np.arange(start - OVERLAP, stop + OVERLAP) / rate
             first, last = np.searchsorted(beats.times, times[[0, -1]])
             near = slice(max(0, first - 2), last + 2)
@@ -187,10 +186,12 @@ class BeatsFirst(Method):
             drawn = self.drawer.generate(x, Generator(self.device))[0, 0].cpu().numpy()
             usable = beats.empty.take((times * RATE).astype(int), mode="clip") == 0
             ecg[start:stop] = np.where(usable, drawn, np.nan)[OVERLAP:-OVERLAP]
+
+        deque(side_by_side(piece, in_pieces(length, PIECE)), 0)
         return ecg
 
-    def translate(self, roles: Mapping[str, Channel], beats: Beats) -> Channel:
-        return Channel(self.render(beats, round(roles["source"].end * self.spec.rate)), self.spec.rate)
+    def translate(self, roles: Mapping[str, Channel], beats: Beats) -> list[Channel]:
+        return [Channel(self.render(beats, round(roles["source"].end * self.spec.rate)), self.spec.rate)]
 
     def listed_beats(self, output: Channel, roles: Mapping[str, Channel], beats: Beats) -> np.ndarray:
         return beats.times

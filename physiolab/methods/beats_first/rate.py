@@ -4,9 +4,11 @@
 
 # %% auto #0
 __all__ = ['HOP', 'SPAN', 'BPM', 'DRIFT_BPM', 'LEAP', 'FLOOR', 'WEIGHTS', 'NEAR_BPM', 'per_hop', 'spectra', 'on_a_stride',
-           'log_spectra', 'follow_rate']
+           'log_spectra', 'likeliest_rate', 'follow_rate']
 
-# %% ../../../nbs/library/methods/beats_first/rate.ipynb #2bb1e324
+# %% ../../../nbs/library/methods/beats_first/rate.ipynb #4aa203bf
+from functools import cache
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -29,14 +31,19 @@ def per_hop(x: np.ndarray) -> np.ndarray:
     starts = np.arange(0, x.shape[-1], HOP)
     return np.add.reduceat(x, starts, -1, np.float32) / np.diff(starts, append=x.shape[-1]).astype(np.float32)
 
-# %% ../../../nbs/library/methods/beats_first/rate.ipynb #a660cf89
+# %% ../../../nbs/library/methods/beats_first/rate.ipynb #0c080812
+@cache
+def _waves() -> np.ndarray:
+    """(sample, 2 × rate): a tapered cosine and sine at each rate."""
+    k = np.arange(SPAN)[:, None] + 0.5
+    return (np.sin(np.pi * k / SPAN) * np.exp(2j * np.pi * k * BPM / 60 / RATE)).astype(np.complex64).view(np.float32)
+
+
 def spectra(x: np.ndarray) -> np.ndarray:
     """(hop, rate) power of a (time,) signal at each of `BPM`."""
     side = (SPAN - HOP) // 2
     frames = sliding_window_view(np.pad(x.astype(np.float32), (side, side + -len(x) % HOP)), SPAN)[::HOP]
-    frames, k = frames - frames.mean(1, keepdims=True), np.arange(SPAN)[:, None] + 0.5
-    waves = np.sin(np.pi * k / SPAN) * np.exp(2j * np.pi * k * BPM / 60 / RATE)
-    parts = np.square(frames @ waves.astype(np.complex64).view(np.float32))
+    parts = np.square((frames - frames.mean(1, keepdims=True)) @ _waves())
     return parts[:, ::2] + parts[:, 1::2]
 
 # %% ../../../nbs/library/methods/beats_first/rate.ipynb #2fef1e39
@@ -51,12 +58,16 @@ def log_spectra(x: np.ndarray) -> np.ndarray:
     power = spectra(x)
     return np.log(power / (power.max(1, keepdims=True) + 1e-12) + FLOOR)
 
-# %% ../../../nbs/library/methods/beats_first/rate.ipynb #a4521d5c
-def follow_rate(probability: np.ndarray, ppg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Per hop, the likeliest rate in bpm and the probability that it is within 5 bpm. Both inputs are (time,)."""
-    evidence = WEIGHTS[0] * log_spectra(probability) + WEIGHTS[1] * log_spectra(ppg)
+# %% ../../../nbs/library/methods/beats_first/rate.ipynb #deacb68c
+def likeliest_rate(evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per hop, the rate in bpm and the probability that it is within 5 bpm, from (hop, rate) log-likelihoods."""
     apart = BPM[:, None] - BPM
     transition = (1 + (apart / DRIFT_BPM) ** 2 / 4) ** -3.5 + LEAP
     belief = posterior(evidence, transition / transition.sum(1, keepdims=True), memory=96)
     near = belief * (np.abs(apart) <= NEAR_BPM)[belief.argmax(1)]
     return near @ BPM / near.sum(1), near.sum(1)
+
+# %% ../../../nbs/library/methods/beats_first/rate.ipynb #517e9f3c
+def follow_rate(probability: np.ndarray, ppg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`likeliest_rate` from the spectra of the network's (time,) pulse probability and of the (time,) PPG."""
+    return likeliest_rate(WEIGHTS[0] * log_spectra(probability) + WEIGHTS[1] * log_spectra(ppg))

@@ -6,13 +6,13 @@
 __all__ = ['SLOW_TERMS', 'TERMS', 'TOLERANCE_S', 'OTHER_DEVICE_S', 'intervals_of', 'delay_terms', 'robust_ridge', 'Matched',
            'population_delay', 'repeatability', 'personal_delay', 'delays']
 
-# %% ../../../nbs/library/methods/beats_first/timing.ipynb #d7ab00a9
+# %% ../../../nbs/library/methods/beats_first/timing.ipynb #e3669c29
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage, special
 
-from .tracker import Track
+from .tracking import Track
 
 # %% ../../../nbs/library/methods/beats_first/timing.ipynb #17eb126e
 SLOW_TERMS, TERMS = 6, 23

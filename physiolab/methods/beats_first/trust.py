@@ -6,17 +6,17 @@
 __all__ = ['PRIOR', 'LEAST', 'STEPS_BPM', 'LEAP_BPM', 'AROUND', 'STRIDE_G', 'ON_STRIDE', 'SURE', 'SWELL', 'EDGE', 'LOST',
            'LOST_S', 'LOSE', 'trust_terms', 'luck', 'fit_trust', 'footsteps', 'strides', 'judge']
 
-# %% ../../../nbs/library/methods/beats_first/trust.ipynb #2852c48e
+# %% ../../../nbs/library/methods/beats_first/trust.ipynb #244d0703
 import numpy as np
 from scipy import ndimage, optimize, special
 
 from ...data.tasks import RATE
 from .rate import HOP, on_a_stride
 from .timing import TOLERANCE_S
-from .tracker import Track, lasting
+from .tracking import Track, lasting
 from ...signals.filters import spans
 
-# %% ../../../nbs/library/methods/beats_first/trust.ipynb #36c3afa8
+# %% ../../../nbs/library/methods/beats_first/trust.ipynb #0570cf6a
 PRIOR = np.array([-5.0, 0.3, 2.0, 2.0, 2.0, 1.0, 0.2, -1.0, -1.0])  # one weight for each of `trust_terms`
 LEAST = 0.3  # of q: with the luck of a resting heart, a confidence of one half
 STEPS_BPM, LEAP_BPM, AROUND = 135, 35, 15  # a run: a leap of this size, within this many beats, to above this rate
@@ -27,7 +27,7 @@ STRIDE_G, ON_STRIDE = (
 SURE = 0.7  # a q that leaves little doubt
 SWELL = 2.0  # times the size of the pulses before it
 EDGE = 3 * HOP  # samples without a sure beat that a trusted stretch may begin or end with
-LOST, LOST_S = 0.1, 10  # below this q beats are guesses, which the rate alone carries for no longer than this
+LOST, LOST_S = 0.08, 10  # below this q beats are guesses, which the rate alone carries for no longer than this
 LOSE = 1e-4  # the chance, each hop, that the heart is lost or found again
 
 # %% ../../../nbs/library/methods/beats_first/trust.ipynb #8e02f8e7
@@ -92,7 +92,7 @@ def strides(track: Track, sure: np.ndarray, acc: np.ndarray) -> np.ndarray:
             steps[part] = fast and np.mean(on_a_stride(moving, bpm[own], track.index[own] - first)) > ON_STRIDE
     return steps
 
-# %% ../../../nbs/library/methods/beats_first/trust.ipynb #7677a10c
+# %% ../../../nbs/library/methods/beats_first/trust.ipynb #356712f9
 def judge(track: Track, weights: np.ndarray, acc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(pulse,) confidence, and the (time,) mask of stretches in which the tracker is more likely right than wrong."""
     following, length = special.expit(trust_terms(track) @ weights), len(track.empty)
@@ -103,9 +103,6 @@ def judge(track: Track, weights: np.ndarray, acc: np.ndarray) -> tuple[np.ndarra
     hops = np.arange(0, length, HOP)
     level = np.interp((hops + HOP / 2) / RATE, track.times, ndimage.uniform_filter1d(following, 3))
     trusted = lasting(2 * (level - LEAST) * (track.empty[hops] == 0), LOSE, length) & (track.empty == 0)
-    typical = np.interp((hops + HOP / 2) / RATE, track.times, ndimage.median_filter(following, 5, mode="mirror"))
-    for first, last in spans(typical < LOST) * HOP:
-        trusted[first:last] &= last - first <= LOST_S * RATE
     sure = track.index[following > SURE]
     for first, last in spans(trusted):  # doubt can be bridged between sure beats, but leads nowhere at an edge
         a, b = np.searchsorted(sure, [first, last])
@@ -113,4 +110,7 @@ def judge(track: Track, weights: np.ndarray, acc: np.ndarray) -> tuple[np.ndarra
         trusted[first : start - HOP // 4 if start - first > EDGE else first] = False
         trusted[stop + HOP // 2 if last - stop > EDGE and b > a else last : last] = False
         trusted[first:last] &= b > a
+    typical = np.interp((hops + HOP / 2) / RATE, track.times, ndimage.median_filter(following, 5, mode="mirror"))
+    for first, last in spans(typical < LOST) * HOP:
+        trusted[first:last] &= last - first <= LOST_S * RATE
     return following + (1 - following) * luck(track), trusted
