@@ -1,5 +1,6 @@
 """One contract for every method: it learns, reloads to the same prediction, and never sees the target."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -76,20 +77,32 @@ def test_silence_gives_finite_losses_and_predictions(name):
 @pytest.mark.parametrize(
     ("task", "name"), [(task, name) for task in ("ecg", "pulse") for name in recipes(task) if "-no-" not in name]
 )
-def test_paper_sizes_have_a_loss_that_never_waits_for_the_device(task, name, monkeypatch):
+def test_paper_sizes_step_and_sample_without_waiting_for_the_device(task, name, monkeypatch):
     """Tensors on the meta device have no values, so reading one, which would stall a GPU, raises."""
+    recipe = recipes(task, "paper")[name].overridden({"remix": 0, "training.mixed_precision": False}).trained(batch=2)
     if name in TASKS[task].controls:
-        assert not list(recipes(task, "paper")[name].build(TASKS[task]).parameters())
+        assert not list(recipe.build(TASKS[task]).parameters())
         return
-    _, small = build(task, name)
-    examples, generator = small.examples(windows_of(task)), torch.Generator()
     with torch.device("meta"):
-        method = recipes(task, "paper")[name].build(TASKS[task]).to("meta")
+        method = recipe.build(TASKS[task]).to("meta")
+    method = method.with_steps(2) if hasattr(method, "steps") else method
     for draw in ("rand", "randn", "randint"):
         real = getattr(torch, draw)
         monkeypatch.setattr(torch, draw, lambda *a, real=real, generator, device: real(*a, device="meta"))
-    batch = method.draw({key: value.to("meta") for key, value in examples.items()}, 2, 0.5, generator)
-    assert method.loss(batch, generator).shape == (2,)
+    monkeypatch.setattr("physiolab.training.fit.Generator", lambda device: torch.Generator())
+    monkeypatch.setattr("physiolab.training.fit.mixed_precision", lambda device, enabled: nullcontext())
+    stepper = Stepper(method, windows_of(task), replace(recipe.training, steps=10), 0, recipe.augmentation)
+    assert stepper(0).device.type == "meta"
+    monkeypatch.setattr(method, "array", lambda name: np.zeros(1), raising=False)  # closed-form parts, for the metadata
+    export = method.eval().export()
+    assert all(y.is_meta for y in export.run(*(x.to("meta") for x in export.example(2).values())))
+
+
+def test_a_run_resumes_from_another_device_s_generator():
+    stepper = Stepper(build("pulse", "direct")[1], windows_of("pulse"), Training(steps=2, batch=2))
+    stepper(0)
+    stepper.restore(stepper.state() | {"generator": torch.arange(16, dtype=torch.uint8)})  # the size of CUDA's
+    assert stepper(1).isfinite()
 
 
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, monkeypatch):

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['disagreement', 'gpu', 'main']
 
-# %% ../../nbs/library/bench/gpu.ipynb #ca2c7699
+# %% ../../nbs/library/bench/gpu.ipynb #7b3972e5
 import argparse
 import copy
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -25,17 +26,23 @@ from ..methods.flow_matching import FlowMatching
 from ..training.fit import Training, fit, pick_device
 from ..training.presets import recipes
 
-# %% ../../nbs/library/bench/gpu.ipynb #e9af741a
+# %% ../../nbs/library/bench/gpu.ipynb #3d4ed87a
 def disagreement(device: torch.device, size: str = "paper") -> float:
-    """Mean difference in SD between a briefly trained cylinder flow on the CPU and on `device`, graphs included."""
-    windows = simulated_windows("pulse", 2, 20)
-    method = recipes("pulse", size)["cylinder"].but(steps=4).network(windows.spec).to(device)
-    fit(method, windows, None, Training(steps=20, batch=4, lr=1e-3), progress=False)
-    reference, differences = copy.deepcopy(method).cpu().predict(windows.inputs), []
-    for graphs in (False, True, True):  # the last call replays what the one before recorded
-        cast(FlowMatching, method).graphs = graphs
-        differences.append(np.abs(method.predict(windows.inputs) - reference).mean())
-    return float(max(differences))
+    """The largest mean difference, in SD, between the CPU and `device`, for both papers' flows after a brief training.
+
+    Each call gets other windows, so that a graph which replays an earlier output is noticed. BeatFlow, which has the
+    attention, starts from its source here, since the two devices draw different noise.
+    """
+    differences = []
+    for task, name in (("pulse", "cylinder"), ("ecg", "beatflow")):
+        windows = simulated_windows(task, 2, 30)
+        method = recipes(task, size)[name].but(steps=4, start="source").network(windows.spec).to(device)
+        fit(method, windows, None, Training(steps=20, batch=4, lr=1e-3), progress=False)
+        reference = copy.deepcopy(method).cpu()
+        for k, graphs in enumerate((False, True, True)):  # the last call replays what the one before recorded
+            cast(FlowMatching, method).graphs, own = graphs, windows.inputs.select(np.arange(3) + 3 * k)
+            differences.append(np.abs(method.predict(own) - reference.predict(own)).mean())
+    return float(np.max(differences))
 
 # %% ../../nbs/library/bench/gpu.ipynb #3b6c6960
 def gpu(folder: Path, large: bool) -> Iterator[Row]:
@@ -59,7 +66,7 @@ def gpu(folder: Path, large: bool) -> Iterator[Row]:
     ours, theirs = (measure(partial(method.predict, window)) for method in (quick, plain))
     yield Row("sample paper-size BeatFlow, 120 steps, GPU", "window", ours, "no graph, not compiled", theirs)
 
-# %% ../../nbs/library/bench/gpu.ipynb #d2e0aa19
+# %% ../../nbs/library/bench/gpu.ipynb #0ccde0c3
 def main(arguments: list[str] | None = None) -> None:
     """Check, time, then train."""
     parser = argparse.ArgumentParser(description="Check and time a GPU, then train folds from a file of windows.")
@@ -70,6 +77,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--folds", nargs="*", default=[])
     options = parser.parse_args(arguments)
     device = pick_device(options.device)
+    if device.index is not None:
+        torch.cuda.set_device(device)  # so that the timings are of this one
     difference = disagreement(device, options.size)
     print(f"{device} differs from the CPU by {difference:.2g} SD.")
     if not difference < 0.02:
@@ -80,7 +89,14 @@ def main(arguments: list[str] | None = None) -> None:
         base = Experiment(
             str(options.windows), options.method, "", options.size, split=options.split, steps=options.steps or None
         )
-        run(plan(base, folds=options.folds), options.out, 1, device=options.device, notebooks=False)
+        run(
+            plan(base, folds=options.folds),
+            options.out,
+            1,
+            device=options.device,
+            notebooks=False,
+            progress=sys.stderr.isatty(),
+        )
 
 # %% ../../nbs/library/bench/gpu.ipynb #dcd47651
 if __name__ == "__main__" and "__file__" in globals():  # as a script, not as a notebook

@@ -58,7 +58,7 @@ def reconstructions(folder: Path) -> Figure:
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     return figure
 
-# %% ../../nbs/library/evaluation/plots.ipynb #01e0e566
+# %% ../../nbs/library/evaluation/plots.ipynb #80c078bd
 def peak_alignment(folder: Path) -> Figure:
     """How early or late the predicted R peaks are, in up to about 200 windows."""
     arrays, protocol = _predictions(folder)
@@ -70,17 +70,17 @@ def peak_alignment(folder: Path) -> Figure:
     ax.axvspan(-100, 100, color="0.9", label="a hit at 100 ms")
     ax.hist(offsets.clip(-300, 300), 75, range=(-300, 300), label=protocol)
     ax.set(xlabel="predicted minus nearest true R time (ms)", ylabel="beats")
-    ax.legend()
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
-# %% ../../nbs/library/evaluation/plots.ipynb #1c3911fd
+# %% ../../nbs/library/evaluation/plots.ipynb #64b619cf
 def learning_curve(folder: Path) -> Figure:
     """Training and validation loss, with the checkpoint that was kept."""
     history = pd.read_csv(folder / "history.csv").set_index("step")
     figure, ax = plt.subplots(figsize=(6, 2.4), dpi=80, layout="constrained")
     history.plot(ax=ax, marker=".", ylabel="loss")
     ax.axvline(history["validation"].idxmin(), color="0.6", ls=":", label="kept")
-    ax.legend()
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 # %% ../../nbs/library/evaluation/plots.ipynb #cfd534c4

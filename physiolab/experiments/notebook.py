@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['experiment_from', 'show']
 
-# %% ../../nbs/library/experiments/notebook.ipynb #36cb1ecd
+# %% ../../nbs/library/experiments/notebook.ipynb #8be87f78
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from ..errors import choose
 from ..evaluation.plots import as_png
 from .experiment import Experiment
+from .studies.book import CREDITS, at_hand, credit
 
-# %% ../../nbs/library/experiments/notebook.ipynb #34806500
+# %% ../../nbs/library/experiments/notebook.ipynb #c3bb17c8
 def experiment_from(variables: Mapping[str, Any], known: set[str]) -> Experiment:
     """The experiment that a notebook's variables describe. `known` are their names before papermill's."""
     names = [field.name for field in fields(Experiment)]
@@ -27,11 +28,14 @@ def experiment_from(variables: Mapping[str, Any], known: set[str]) -> Experiment
     given = replace(Experiment(**{name: variables[name] for name in names}), probes=tuple(variables["probes"]))
     if given == Experiment(""):
         print("No parameters were set, so this is a 60-step example.")
-        given = replace(given, task="pulse", method="cylinder", steps=60)
+        given = replace(given, dataset=at_hand("senssmarttech").name, task="pulse", method="cylinder", steps=60)
     return replace(given, dataset=str(given.dataset or "simulated"), fold=int(given.fold)).resolved()
 
-# %% ../../nbs/library/experiments/notebook.ipynb #9c2c6d50
-def show(figures: Iterable[Figure]) -> None:
-    """Show figures as images, since `plt.show` draws nothing where MPLBACKEND is set, as on many clusters."""
+# %% ../../nbs/library/experiments/notebook.ipynb #ab22a7ca
+def show(figures: Iterable[Figure], experiment: Experiment) -> None:
+    """Show figures with their credit, as images: `plt.show` draws nothing where MPLBACKEND is set, as on clusters."""
     for figure in figures:
+        name = experiment.data.name
+        about = "SIMULATED" if experiment.windows().simulated else credit(name) if name in CREDITS else f"Data: {name}"
+        figure.supxlabel(about, x=0.995, ha="right", size=8, color="0.4", parse_math=False)
         display(Image(as_png(figure)))

@@ -90,10 +90,10 @@ def _papermill(experiment: Experiment, notebook: Path, settings: dict[str, Any])
                 with atomic(notebook) as scratch:
                     scratch.write_text(json.dumps(content, indent=1), "utf-8")
 
-# %% ../../nbs/library/experiments/runner.ipynb #2fd27fa6
+# %% ../../nbs/library/experiments/runner.ipynb #9a873c63
 def execute(experiment: Experiment, run: Path, device: str, threads: int, notebook: bool, progress: bool) -> str:
-    """Run one fold. Returns why it failed, or an empty string."""
-    folder = experiment.folder(run)
+    """Run one fold, on every core of this machine if `threads` is 0. Returns why it failed, or an empty string."""
+    folder, threads = experiment.folder(run), threads or parallel.cores()
     try:
         if notebook and experiment.method not in TASKS[experiment.task].controls:
             settings = {"device": device, "threads": threads, "progress": progress}
@@ -136,7 +136,7 @@ def _executor(jobs: int, scheduler: str, gpus: int) -> Iterator[Executor]:
     finally:
         pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/library/experiments/runner.ipynb #cac3e547
+# %% ../../nbs/library/experiments/runner.ipynb #204e5b66
 def _outcomes(
     todo: list[Experiment], run: Path, jobs: int, scheduler: str, device: str, notebooks: bool, progress: bool
 ) -> Iterator[tuple[Experiment, str]]:
@@ -144,7 +144,7 @@ def _outcomes(
     gpus = torch.cuda.device_count() if on_gpu and ":" not in device else int(on_gpu)
     cores = parallel.cores()
     jobs = min(jobs or gpus or (min(cores, 8) if all(e.size == "compact" for e in todo) else 1), len(todo))
-    threads = [1 if e.size == "compact" else max(1, cores // jobs) for e in todo]
+    threads = [1 if e.size == "compact" else 0 if scheduler else max(1, cores // jobs) for e in todo]
     if jobs <= 1 and not scheduler:
         for experiment, count in zip(todo, threads, strict=True):
             yield experiment, execute(experiment, run, device, count, notebooks, progress)

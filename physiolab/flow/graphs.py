@@ -15,24 +15,26 @@ from torch import Tensor, nn
 # %% ../../nbs/library/flow/graphs.ipynb #f3fbbb9e
 _RECORDED: WeakKeyDictionary[nn.Module, dict] = WeakKeyDictionary()
 
-# %% ../../nbs/library/flow/graphs.ipynb #0410158d
+# %% ../../nbs/library/flow/graphs.ipynb #a2b15468
 def replay(owner: nn.Module, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)` through a graph kept per `owner`, `key`, precision and input shapes."""
-    mixed, recorded = torch.is_autocast_enabled("cuda"), _RECORDED.setdefault(owner, {})
-    key = (key, mixed, *(x.shape for x in inputs))
-    if key not in recorded:
-        held, graph, side = [x.clone() for x in inputs], torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        # Cached casts of the weights would be freed while the graph still points at them.
-        torch.clear_autocast_cache()
-        with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False):
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                function(*held)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
-                recorded[key] = graph, held, function(*held)
-    graph, held, output = recorded[key]
-    for slot, x in zip(held, inputs, strict=True):
-        slot.copy_(x)
-    graph.replay()
-    return output.clone()
+    mixed, recorded, device = torch.is_autocast_enabled("cuda"), _RECORDED.setdefault(owner, {}), inputs[0].device
+    key = (key, mixed, device, *(x.shape for x in inputs))
+    # A graph records the work on one stream. On another device than the inputs', it would record nothing.
+    with torch.cuda.device(device):
+        if key not in recorded:
+            held, graph, side = [x.clone() for x in inputs], torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+            # Cached casts of the weights would be freed while the graph still points at them.
+            torch.clear_autocast_cache()
+            with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False):
+                side.wait_stream(torch.cuda.current_stream(device))
+                with torch.cuda.stream(side):
+                    function(*held)
+                torch.cuda.current_stream(device).wait_stream(side)
+                with torch.cuda.graph(graph, stream=side):  # the default stream is that of the first device ever used
+                    recorded[key] = graph, held, function(*held)
+        graph, held, output = recorded[key]
+        for slot, x in zip(held, inputs, strict=True):
+            slot.copy_(x)
+        graph.replay()
+        return output.clone()

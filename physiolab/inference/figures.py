@@ -91,7 +91,7 @@ def recording_figure(recording: Recording, table: pd.DataFrame) -> Figure:
     axes[-1, 1].set_xlabel("time (s)")
     return figure
 
-# %% ../../nbs/library/inference/figures.ipynb #5b0e76b0
+# %% ../../nbs/library/inference/figures.ipynb #30394c3f
 def pairing_figure(pair: Pairing) -> Figure:
     """The difference of the clocks at each beat, and the fitted curve."""
     unit, label = time_unit(pair.first.duration)
@@ -104,5 +104,5 @@ def pairing_figure(pair: Pairing) -> Figure:
     ax.set(
         xlabel=label, ylabel="second clock minus first (s)", ylim=(curve.min() + shift - 0.1, curve.max() + shift + 0.1)
     )
-    ax.legend()
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure

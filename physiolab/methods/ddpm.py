@@ -25,7 +25,7 @@ from ..models.backbone import EncoderDecoder
 LEVELS = 1000
 ALPHA_BAR = np.cumprod([1, *(1 - np.linspace(1e-4, 0.02, LEVELS))])  # index 0 is the clean signal
 
-# %% ../../nbs/library/methods/ddpm.ipynb #526cd8c7
+# %% ../../nbs/library/methods/ddpm.ipynb #f9e2df22
 class Diffusion(Method):
     """Conditional DDPM; `steps` of the 1000 noise levels are visited when sampling."""
 
@@ -36,10 +36,13 @@ class Diffusion(Method):
     ) -> None:
         super().__init__(spec, **sampling)
         within("steps", steps, 1, LEVELS)
-        self.steps = self.evaluations = steps
+        self.inputs, self.steps, self.evaluations = inputs, steps, steps
         self.network = EncoderDecoder(1 + inputs, 1, **network)
         self.alpha_bar: Tensor
         self.register_buffer("alpha_bar", torch.tensor(ALPHA_BAR, dtype=torch.float32), persistent=False)
+
+    def encode(self, waveforms: Tensor) -> Tensor:
+        return self.trim(waveforms[:, : self.inputs])
 
     def with_steps(self, steps: int) -> "Diffusion":
         within("steps", steps, 1, LEVELS)

@@ -5,24 +5,26 @@
 # %% auto #0
 __all__ = ['JOBS', 'reproduce']
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #123e453e
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #77b08ed3
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
+from ...data.catalogue import DATASETS
 from ...errors import InputError, choose
 from ...evaluation.scores import read_scores, write_scores
 from ..bundled import BUNDLES, build
 from ..runner import run
 from . import outside, published
+from .picture import reconstruction
 from .trust import trust_scores, trust_text
 from .variability import hrv_scores, hrv_table
 from ...inference.finder import GRAPH
 from ...inference.model import Model, load_model
 from ...inference.onnx import export_onnx
-from ...storage import WEIGHTS, data_dir
+from ...storage import WEIGHTS, atomic, data_dir
 
 # %% ../../../nbs/library/experiments/studies/reproduce.ipynb #0a6e0daa
 def _folds(study: str, out: Path, results: Path, jobs: int) -> Path:
@@ -66,11 +68,17 @@ def _trust(out: Path, results: Path, jobs: int) -> Path:
     print(trust_text(scores))
     return results / "trust.csv"
 
-# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #b54ab0f9
+# %% ../../../nbs/library/experiments/studies/reproduce.ipynb #e305b1a7
 def _hrv(out: Path, results: Path, jobs: int) -> Path:
     write_scores(scores := hrv_scores(), results / "hrv.csv")
     print(hrv_table(scores).round(1).to_string(na_rep=""))
     return results / "hrv.csv"
+
+
+def _picture(out: Path, results: Path, jobs: int) -> Path:
+    with atomic(path := results.absolute().parents[1] / "docs" / "reconstruction.png") as scratch:
+        reconstruction(DATASETS["capnobase"].recordings("ecg"), "capnobase").savefig(scratch, dpi=100)
+    return path
 
 
 JOBS: dict[str, Callable[[Path, Path, int], Path]] = {
@@ -79,6 +87,7 @@ JOBS: dict[str, Callable[[Path, Path, int], Path]] = {
     "outside": _outside,
     "trust": _trust,
     "hrv": _hrv,
+    "picture": _picture,
     **{name: partial(_bundle, name) for name in BUNDLES},
 }
 
