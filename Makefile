@@ -5,7 +5,7 @@ NOTEBOOKS = $(shell find nbs -name '*.ipynb' -not -path '*/.*' | sort)
 EXACT := nbs/basics/02_affine_bridge_theorems.ipynb
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lab export text notebook in-sync lint notebooks
+.PHONY: demo test floors lab export text notebook in-sync lint notebooks
 
 demo: $(READY)  ## train on the simulated cohort, write a report, and show the bundled model
 	physiolab demo --out runs/demo
@@ -13,6 +13,13 @@ demo: $(READY)  ## train on the simulated cohort, write a report, and show the b
 test: export OMP_NUM_THREADS = 1
 test: in-sync lint notebooks  ## every check
 	pytest -n 2
+
+floors: export OMP_NUM_THREADS = 1
+floors:  ## the tests, with every dependency at the oldest version that settings.ini allows
+	$(PYTHON) -m venv .venv/floors
+	sed '/^dev_requirements/,$$d' settings.ini | grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' | sed 's/>=/==/' > .venv/floors.txt
+	.venv/floors/bin/pip install --quiet --requirement .venv/floors.txt pytest pytest-xdist import-linter build --editable .
+	PATH="$(CURDIR)/.venv/floors/bin:$$PATH" pytest -n 2
 
 lab: $(READY)  ## open the notebooks
 	jupyter lab nbs/index.ipynb

@@ -143,5 +143,5 @@ def test_a_pickle_that_holds_anything_but_arrays_is_refused(tmp_path):
 
 def test_missing_data_says_where_to_get_it_and_where_to_put_it(tmp_path, monkeypatch):
     monkeypatch.setenv("PHYSIOLAB_DATA", str(tmp_path))
-    with pytest.raises(InputError, match=rf"{tmp_path}/bidmc\. Get it from https://physionet"):
+    with pytest.raises(InputError, match=rf"{tmp_path}/bidmc\. Get it from PhysioNet"):
         DATASETS["bidmc"].windows("ecg")

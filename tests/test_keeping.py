@@ -162,6 +162,12 @@ def test_manifests_keep_their_people_apart_and_welcome_other_columns(form, tmp_p
     assert [row["subject"] for row in read_rows(path)] == NAMES
 
 
+@pytest.mark.parametrize("name", ["Ломе Бабиде", "李", "№ 7"])
+def test_utf8_is_never_taken_for_another_encoding(name, tmp_path):
+    (tmp_path / "m.csv").write_text(f"subject,file\n{name},a.csv\nrécup,b.csv\n", "utf-8")
+    assert read_rows(tmp_path / "m.csv")[0]["subject"] == name
+
+
 def test_align_takes_paths_and_the_chosen_pulse(cli, save, person):
     save("both.csv", Recording({"p": person["ppg_wrist"], "e": simulate(3, 180)["ecg"]}), green="p", ecg="e")
     save("chest.csv", person, ecg="ecg")

@@ -55,7 +55,7 @@ def test_it_runs_through_papermill_jobs_report_and_translate(cli, save, person, 
     mine.write_text(CODE + "# changed\n")
     with safe_open(fold / "model.safetensors", "pt") as file:
         assert "mine" not in json.dumps(file.metadata())
-    save("in.csv", person, ppg="ppg_wrist")
+    save("in.csv", person, ppg="ppg_wrist", ecg="ecg")
     cli("report run")
     with pytest.raises(SystemExit, match=r"Name its code with --method"):
         cli(f"translate in.csv --out out.csv --model {fold}/model.safetensors")
@@ -67,6 +67,13 @@ def test_it_runs_through_papermill_jobs_report_and_translate(cli, save, person, 
     assert pd.read_csv("run/tables/cost.csv")["parameters"].tolist() == [83]
     with pytest.raises(SystemExit, match=r"different settings \(code\)"):
         cli(f"{RUN} --method mine.py:Filter --steps 60 --set taps=41 --out run")
+
+
+def test_a_method_that_ignores_the_ecg_translates_without_one(cli, person, mine):
+    mine.write_text(CODE.replace("spec.channels", "1").replace('"x"]', '"x"][:, :1]').replace("k(x)", "k(x[:, :1])"))
+    cli(f"{RUN} --method mine.py:Filter --steps 5 --jobs 1 --no-notebooks --out run")
+    model = physiolab.load_model("run/simulated-pulse/Filter/fold-0/model.safetensors", method="mine.py:Filter")
+    assert model.translate({"ppg": person["ppg_wrist"].values}, fs=250).coverage > 0.99
 
 
 def test_an_installed_package_offers_a_recipe(cli, tmp_path, monkeypatch, person):

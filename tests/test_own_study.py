@@ -60,7 +60,7 @@ def test_fine_tuning_across_two_devices_is_labelled(cli, files):
         ("A,absent.csv,green,finger", "no such file"),
         ("A,p0.csv,green,finger\nB,p1.csv,green,finger", "Too few subjects"),
         ("a,p0.csv,green,finger\nA,p1.csv,green,finger", "letter case"),
-        (",p0.csv,green,finger", "needs a subject"),
+        (",p0.csv,green,finger", "needs subject, file"),
     ],
 )
 def test_bad_manifests_are_refused(cli, files, rows, message):

@@ -1,3 +1,4 @@
+import configparser
 import os
 import re
 import shutil
@@ -39,6 +40,15 @@ def test_the_layer_check_finds_a_planted_fault(tmp_path, module, line, verdict):
     with (tmp_path / f"physiolab/{module}.py").open("a") as file:
         file.write(f"\n{line}\n")
     assert verdict in " ".join(layer_faults(tmp_path).split())
+
+
+def test_every_dependency_has_a_floor():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "settings.ini", "utf-8")
+    wanted = [
+        words.split() for name, words in settings["DEFAULT"].items() if re.fullmatch(r"(?!dev).*requirements", name)
+    ]
+    assert len(wanted) == 4 and not [word for words in wanted for word in words if ">=" not in word]
 
 
 def test_help_imports_nothing_heavy():

@@ -30,7 +30,12 @@ def test_a_run_leaves_notebooks_resumes_and_does_not_depend_on_jobs(cli, tmp_pat
     assert {"model.safetensors", "predictions.npz"} < {path.name for path in fold.iterdir()}
     assert (fold / "fold.ipynb").read_text().count("image/png") >= 3
     scores = read_scores("a/scores.csv")
-    assert scores.equals(read_scores("b/scores.csv")) and set(scores["method"]) == {"cylinder", "source", "flat"}
+    assert scores.equals(read_scores("b/scores.csv")) and set(scores["method"]) == {
+        "cylinder",
+        "source",
+        "flat",
+        "linear",
+    }
     assert list(scores)[:7] == ["dataset", "task", "protocol", "method", "fold", "subject", "windows"]
 
     stamps = {path: path.stat().st_mtime_ns for path in fold.iterdir()}
@@ -108,7 +113,7 @@ def test_a_failed_fold_keeps_the_others(cli, tmp_path):
     broken = tmp_path / "a/simulated-pulse/cylinder/fold-0/model.safetensors"
     broken.parent.mkdir(parents=True)
     broken.write_text("damaged")
-    with pytest.raises(SystemExit, match="1 of 6 folds failed"):
+    with pytest.raises(SystemExit, match="1 of 8 folds failed"):
         cli(f"{QUICK} --folds 0,1 --jobs 1 --no-notebooks --out a")
     assert set(read_scores("a/scores.csv").query("method == 'cylinder'")["fold"]) == {1}
 

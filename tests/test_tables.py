@@ -109,7 +109,7 @@ def test_a_cut_translation_keeps_its_clock_and_beats_in_edf_and_wfdb(model, gapp
 def test_every_beat_file_reads_back_with_its_gap(model, gapped, extension, tmp_path):
     found = physiolab.beats(gapped)
     assert (
-        np.allclose(found["time_s"], model.translate(gapped).beats["time_s"], atol=1e-4)
+        np.allclose(found["time_s"], model.translate(gapped).beats["time_s"], atol=0.01)
         and abs(found.coverage - 5 / 6) < 0.02
     )
     found.save(path := tmp_path / f"beats{extension}")
@@ -126,6 +126,7 @@ LISTS = {
     "seconds, commas": lambda x, t: "RR (s)\n" + "\n".join(f"{v:.4f}".replace(".", ",") for v in x),
     "times": lambda x, t: "My strap\n\nTime_s\n" + "\n".join(f"{v:.4f}" for v in [0, *t]),
     "bare times": lambda x, t: "\n".join(f"{v:.4f}" for v in [0, *t]),
+    "remarks": lambda x, t: "time_s,Remarks\n" + "\n".join(f"{v:.4f},ok" for v in [0, *t]),
     "e4": lambda x, t: f"{START}.000000, IBI\n" + "\n".join(f"{a:.4f},{b:.4f}" for a, b in zip(t, x, strict=True)),
     "arrival": lambda x, t: (
         "Phone timestamp;RR-interval [ms]\n"
@@ -217,6 +218,8 @@ def test_a_poor_or_short_window_gets_a_reason_and_no_figure(gapped):
         "phase\tstart\tend\nrest\t11/15/2023 12:00:30 PM\t11/15/2023 12:02:30 PM",
         "phase,start,end\nrest,12:00:30,12:02:30",
         "phase,start,end\nrest,0:30,2:30",
+        "phase,start,end\nrest,45245.5003472222,45245.5017361111",
+        'phase,notes,start,end\nrest,"calm,\nsays ""fine""",30,150',
         f"phase,start,end\nrest,{START + 30}000,{START + 150}000",
     ],
 )

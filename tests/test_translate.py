@@ -189,7 +189,7 @@ def test_a_folder_resumes_and_refuses_other_settings(cli, save, person, tmp_path
         ("translate in.csv --out new.xls", "Choose from: .csv"),
         ("translate in.csv --out new.csv --channel ppg", "NAME=VALUE"),
         ("translate in.csv --out new.csv --channel ppg=green", "Choose from: ppg"),
-        ("translate in.csv --out new.csv --model ecg", "ppg2ecg, pulse, scg"),
+        ("translate in.csv --out new.csv --model ecg", "ppg2ecg, pressure, pulse, scg"),
         ("translate in.csv --out new.csv --model cut.safetensors", "not a whole physiolab checkpoint"),
         ("translate in.csv --out new.csv --model foreign.safetensors", "not a whole physiolab checkpoint"),
         ("translate in.csv --out new.csv --model newer.safetensors", "Upgrade physiolab"),

@@ -86,14 +86,25 @@ def test_a_steady_heart_is_not_marked(model, person):
     assert not model.translate(person).beats["irregular"].any()
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3])  # heart 2 cannot open its valve at that rate, and so has no pulse to find
+@pytest.mark.parametrize("seed", [0, 1, 7, 8])  # hearts that still open their valve at that rate
 def test_a_sudden_fast_run_and_a_long_stop_keep_their_beats(model, seed):
     intervals = np.concatenate([[0.85] * 60, [0.42] * 25, [0.85] * 40, [3.4], [0.85] * 60])
     person = simulate_heart(seed, rhythm(intervals * np.random.default_rng(seed).normal(1, 0.015, 186)), 145)
     truth = person.events["beats"]
     found = in_step(model.translate(person), truth)
     assert np.mean(np.abs(nearest(truth[60:85], found) - truth[60:85]) < 0.1) > 0.85
-    assert not filled_pauses(found, BeatList.of(truth)).any()
+    assert not filled_pauses(found, BeatList.of(truth)).any() and len(found) <= len(truth) + 1
+
+
+@pytest.mark.parametrize("stop", [5, 8, 12])
+@pytest.mark.parametrize("seed", range(3))
+def test_seconds_without_a_pulse_are_left_empty(model, seed, stop):
+    intervals = np.concatenate([[0.85] * 60, [stop], [0.85] * 60])
+    person = simulate_heart(seed, rhythm(intervals * np.random.default_rng(seed).normal(1, 0.015, 121)), 100)
+    truth, result = person.events["beats"], model.translate(person)
+    first, last = truth[np.diff(truth).argmax() + np.arange(2)]
+    assert not result.beats["time_s"].between(first + 0.4, last - 0.4).any() and len(result.beats) > len(truth) - 4
+    assert result.to_frame().query("@first + 1.2 < time_s < @last - 0.7")["ecg"].isna().all()
 
 
 def test_fibrillation_has_no_p_wave_and_qt_follows_the_rate(model):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GROUPS', 'run_bench']
 
-# %% ../../nbs/library/bench/suite.ipynb #ec22ae4d
+# %% ../../nbs/library/bench/suite.ipynb #cbff7521
 import tempfile
 from pathlib import Path
 
@@ -14,16 +14,17 @@ import torch
 
 from .gpu import gpu
 from .networks import networks
+from .peers import peers
 from .signals import signals
-from .whole import folds, recordings, runtimes
+from .whole import days, folds, recordings, runtimes
 from ..errors import choose, require
 from ..evaluation.scores import write_scores
 from ..storage import check_free
 
-# %% ../../nbs/library/bench/suite.ipynb #7ddc57a1
-GROUPS = {group.__name__: group for group in (signals, networks, recordings, runtimes, folds, gpu)}
+# %% ../../nbs/library/bench/suite.ipynb #2c0c5cc5
+GROUPS = {group.__name__: group for group in (peers, recordings, days, signals, networks, runtimes, folds, gpu)}
 
-# %% ../../nbs/library/bench/suite.ipynb #4cf45337
+# %% ../../nbs/library/bench/suite.ipynb #393aaa34
 def run_bench(names: list[str], out: Path | None = None, large: bool = True, overwrite: bool = False) -> pd.DataFrame:
     """Time the named groups, or all that this machine can, printing each row as it comes."""
     check_free([out] if out else [], overwrite)
@@ -35,6 +36,7 @@ def run_bench(names: list[str], out: Path | None = None, large: bool = True, ove
         for row in (row for group in groups for row in group(Path(folder), large)):
             records.append(record := row.record())
             against = f"; {record['ratio']:.3g} times {row.peer}" if row.peer else ""
+            against += f" ({row.ours_score}, against {row.peer_score})" if row.ours_score else ""
             print(
                 f"{row.work}: {row.ours.seconds:.3g} s per {row.unit}, {row.ours.peak_mb:.0f} MB{against}", flush=True
             )

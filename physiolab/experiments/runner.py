@@ -158,7 +158,7 @@ def _outcomes(
         for future in as_completed(futures):
             yield futures[future], repr(future.exception()) if future.exception() else future.result()
 
-# %% ../../nbs/library/experiments/runner.ipynb #eb0220a8
+# %% ../../nbs/library/experiments/runner.ipynb #a9aeb4d3
 def run(
     experiments: Sequence[Experiment],
     out: str | Path,
@@ -170,6 +170,8 @@ def run(
 ) -> pd.DataFrame:
     """Run the unfinished folds into `out` and return all its scores. `jobs` 0 is one per GPU, or per core."""
     out = Path(out).absolute()
+    if not scheduler:
+        pick_device(device)
     if (out / "scores.csv").exists() and not any(out.glob("*/*/fold-*/experiment.json")):
         raise InputError(f"{out} holds a scores.csv that no run made. Choose another --out.")
 

@@ -108,7 +108,7 @@ def _with_stamps(stamps: np.ndarray, intervals: np.ndarray) -> BeatList:
         times + behind[0] + np.cumsum(np.diff(behind, prepend=behind[0]) * lost), np.where(lost, np.nan, intervals)
     )
 
-# %% ../../nbs/library/files/lists.ipynb #5ef976b7
+# %% ../../nbs/library/files/lists.ipynb #7856d50f
 def _from_frame(frame: pd.DataFrame, fs: float | None, unit: str) -> Listed | None:
     frame = frame.dropna(how="all").dropna(how="all", axis=1)
     frame = frame.set_axis(names := distinct(str(name).strip() for name in frame), axis=1)
@@ -137,7 +137,9 @@ def _from_frame(frame: pd.DataFrame, fs: float | None, unit: str) -> Listed | No
     others = [
         n
         for n in names
-        if n not in timed and not re.search(r"(?i)conf|index|number|label|type|symbol|^unnamed|^column", n)
+        if n not in timed
+        and frame[n].astype(str).str.match(r"[-+]?[.,]?\d").any()
+        and not re.search(r"(?i)conf|index|number|label|type|symbol|^unnamed|^column", n)
     ]
     if intervals is None and others:  # beside other measurements, a mere time column is a signal's
         timed = [name for name in timed if re.search(BEAT, words(name))]

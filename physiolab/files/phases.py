@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEEDED', 'SYNONYMS', 'SLACK_S', 'ZONES_S', 'Phase', 'read_phases', 'names_file', 'place', 'between_marks']
 
-# %% ../../nbs/library/files/phases.ipynb #672cf096
+# %% ../../nbs/library/files/phases.ipynb #e1d71575
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -19,6 +19,7 @@ import pandas as pd
 from ..errors import InputError
 from .dates import END_OF, EPOCH, UNIX_YEARS, later, moments_in
 from .studies import table_rows
+from .timestamps import EXCEL_1970
 
 # %% ../../nbs/library/files/phases.ipynb #33409c11
 NEEDED = ("phase", "start", "end")
@@ -65,7 +66,7 @@ def _seconds(text: str) -> float | None:
     hours = found and (int(found[1]) % 12 + 12 * (found[4].lower() == "pm") if found[4] else int(found[1]))
     return found and 3600 * (hours or 0) + 60 * int(found[2]) + float((found[3] or "0").replace(",", "."))
 
-# %% ../../nbs/library/files/phases.ipynb #d7da3ca5
+# %% ../../nbs/library/files/phases.ipynb #d7e06592
 def _readings(cells: list[dict[str, str]], started: datetime | None) -> Iterator[tuple[np.ndarray, bool]]:
     """Each way to read the (start, end) cells as seconds, and whether it rests on a zone that nobody stated."""
     texts = [row[edge] for row in cells for edge in NEEDED[1:]]
@@ -75,6 +76,8 @@ def _readings(cells: list[dict[str, str]], started: datetime | None) -> Iterator
         yield values, False
         if all(text.count(":") == 1 for text in texts):
             yield values / 60, False
+        if begin is not None and values.min() * 86400 > UNIX_YEARS[0] + EXCEL_1970 * 86400:  # a spreadsheet's days
+            yield np.round((values - EXCEL_1970) * 86400 - begin.tz_localize(None).timestamp(), 2), in_utc
         if begin is not None and all(":" in text for text in texts):
             yield (values - (begin - begin.normalize()).total_seconds() + SLACK_S) % 86400 - SLACK_S, in_utc
         return

@@ -25,7 +25,7 @@ COLUMNS: tuple[str, ...] = ("subject", "file", "source", "target", "target_file"
 COLUMNS += ("time_column", "time_unit")
 SYNONYMS = {"reference": "target_file", "reference_file": "target_file", "reference_fs": "target_fs"}
 
-# %% ../../nbs/library/files/studies.ipynb #1c315096
+# %% ../../nbs/library/files/studies.ipynb #47c55b07
 def _column(name: str) -> str:
     return re.sub(r"[ -]", "_", name.strip(" #").lower())
 
@@ -56,9 +56,7 @@ def table_rows(
         if any(row.values()):
             row["where"] = f"{path.name}, row {number}"
             if not all(map(row.get, needed)) or any(map(str.strip, values[len(header) :])):
-                raise InputError(
-                    f"{row['where']} needs a {' and a '.join(needed)}, and no more values than the header."
-                )
+                raise InputError(f"{row['where']} needs {', '.join(needed)}, and no more values than the header.")
             rows.append(row)
     if not rows:
         raise InputError(f"{path} lists nothing under its header.")

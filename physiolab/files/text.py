@@ -6,7 +6,7 @@
 __all__ = ['HEAD_BYTES', 'HEAD_ROWS', 'MOST_COLUMNS', 'VALUE', 'UNIT', 'opened', 'decoded', 'Cells', 'text_cells', 'Layout',
            'find_header']
 
-# %% ../../nbs/library/files/text.ipynb #4ae7a7a4
+# %% ../../nbs/library/files/text.ipynb #42b13cb9
 import csv
 import gzip
 import re
@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from ..errors import InputError
 from .frames import BLANKS
@@ -31,16 +31,14 @@ UNIT = re.compile(r"[\[(]?(-|[mnuµ]?s|sec(onds)?|[\d.]+ sec|h+:mm.*|min|m?V|m?g
 def opened(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
 
-# %% ../../nbs/library/files/text.ipynb #f3c28e18
+# %% ../../nbs/library/files/text.ipynb #68e7f3b1
 def decoded(path: Path, size: int = -1) -> tuple[str, str]:
     """The first `size` bytes of a file as text, and its encoding."""
     with opened(path) as file:
-        found = charset_normalizer.from_bytes(
-            file.read(size), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100
-        ).best()
-    if found is None or "\0" in str(found):
+        found = UnicodeDammit(file.read(size), user_encodings=["utf-8", "cp1252"])  # after a byte-order mark's
+    if found.unicode_markup is None or "\0" in found.unicode_markup:
         raise InputError("This is not text, nor a format that physiolab knows. Save it as CSV.")
-    return str(found), found.encoding
+    return found.unicode_markup, found.original_encoding or "utf-8"
 
 # %% ../../nbs/library/files/text.ipynb #35878bd0
 def _separator(lines: list[str]) -> str:
@@ -56,7 +54,7 @@ def _separator(lines: list[str]) -> str:
                 return separator
     return " " if tail and all(len(line.split()) > 1 for line in tail[:-1] or tail) else ";"
 
-# %% ../../nbs/library/files/text.ipynb #7a786d3d
+# %% ../../nbs/library/files/text.ipynb #308aa69a
 @dataclass(frozen=True)
 class Cells:
     """The opening rows of a text table, and how it is written."""
@@ -70,6 +68,8 @@ class Cells:
 def text_cells(path: Path, whole: bool = False) -> Cells:
     """The cells of a text table's opening rows, or of all. Recordings and manifests are both read by it."""
     text, encoding = decoded(path, -1 if whole else HEAD_BYTES)
+    if whole:  # a spreadsheet's cell may hold several lines
+        text = re.sub(r'(?<![^,;\t\n])"(?:[^"]|"")*+"(?![^,;\t\r\n])', lambda m: " ".join(m[0].splitlines()), text)
     lines = re.split(r"\r\n|\r|\n", text)[: None if whole else HEAD_ROWS]
     separator, quote = _separator(lines), "'" if re.match(r"'[^']*'[,;\t]", text) else '"'
     if separator == " ":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORANT', 'Model', 'load_model', 'translate', 'calibrate']
 
-# %% ../../nbs/library/inference/model.ipynb #4dacf5e1
+# %% ../../nbs/library/inference/model.ipynb #fa641a75
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.tasks import RATE
-from ..data.windows import companions_of_ppg, make_windows, pulse_stream
+from ..data.windows import Inputs, companions_of_ppg, make_windows, pulse_stream
 from ..errors import InputError, NotTheSameHeart
 from ..files.naming import guess_kind
 from ..files.read import read
@@ -58,7 +58,7 @@ def _rated(beats: Beats, output: Channel, half: np.ndarray | None = None) -> tup
     deque(side_by_side(rate, in_pieces(len(signal))), 0)
     return confidence, empty
 
-# %% ../../nbs/library/inference/model.ipynb #f11104da
+# %% ../../nbs/library/inference/model.ipynb #101dea53
 @dataclass(frozen=True, eq=False)
 class Model:
     """A trained model, ready for recordings. `calibrate` returns a new one and leaves this one as it is."""
@@ -87,10 +87,19 @@ class Model:
             return {"source": source} | companions_of_ppg(recording)
         if self.checkpoint.channels and "ecg" not in self.checkpoint.channels:
             return {"source": source}  # trained without an ECG, which may even be its target
-        optional = not self.method.needs_ecg and self.method.spec.stride
         ecg = recording.channels.get(self.checkpoint.channels.get("ecg", ""))
-        ecg = ecg or (recording.find("ecg") if optional else recording.pick("ecg"))
+        ecg = ecg or recording.find("ecg") or (recording.pick("ecg") if self._needs_ecg() else None)
         return {"source": source} | ({"ecg": ecg} if ecg else {})
+
+    def _needs_ecg(self) -> bool:
+        """Whether its windows are cut at R peaks, or it always had an ECG and its output depends on it."""
+        spec, blank = self.method.spec, np.zeros(1)
+        if not spec.stride or not self.method.needs_ecg:
+            return not spec.stride
+        x = np.random.default_rng(0).standard_normal((1, spec.channels, spec.span), np.float32)
+        both = (x, np.concatenate([x[:, :1], 0 * x[:, 1:]], 1))
+        heard, deaf = (self.method.predict(Inputs(spec, v, blank, blank, blank, blank, {})) for v in both)
+        return not np.allclose(heard, deaf)
 
     def _turned(self, roles: dict[str, Channel], beats: Beats) -> dict[str, Channel]:
         """The inputs with the source's pulses upright, for a model that needs them so."""

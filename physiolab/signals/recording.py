@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ACC', 'KINDS', 'Channel', 'skipping', 'Recording']
 
-# %% ../../nbs/library/signals/recording.ipynb #467d00ba
+# %% ../../nbs/library/signals/recording.ipynb #193e9c76
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -94,7 +95,7 @@ def skipping(pieces: Sequence[Channel]) -> Channel:
         else pieces[0]
     )
 
-# %% ../../nbs/library/signals/recording.ipynb #1af10a17
+# %% ../../nbs/library/signals/recording.ipynb #44fb0c64
 @dataclass(frozen=True, eq=False)
 class Recording:
     """Channels on one clock, from one person.
@@ -125,13 +126,14 @@ class Recording:
         return self.channels[self._key(name)]
 
     def _key(self, name: str) -> str:
-        """A channel may also be called as its header was, unit and all."""
+        """A channel may also be called as its header was, unit and all, or without the type that EDF puts first."""
         headers = {
             f"{key}{gap}{a}{c.unit}{b}": key
             for key, c in self.channels.items()
             for a, b in ("()", "[]")
             for gap in ("", " ")
         }
+        headers |= {key.partition(" ")[2]: key for key in self.channels if re.match(r"(ECG|MISC) ", key)}
         return (
             headers[name]
             if name in headers and name not in self.channels

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SHORTEST', 'LONGEST', 'STRIDE', 'OVERLAP', 'MASS', 'CLEAR', 'RUN', 'NO_BEAT', 'BASE', 'STIFFNESS', 'BONUS', 'PAUSE',
-           'LEANING', 'PEAK_WIDTH', 'BASE_WIDTH', 'CLEAR_VOTE', 'NETWORK_VOTE', 'CANDIDATE', 'LIKELY', 'SURE',
+           'LEANING', 'PEAK_WIDTH', 'BASE_WIDTH', 'CLEAR_VOTE', 'NETWORK_VOTE', 'CANDIDATE', 'LIKELY', 'SURE', 'HOLLOW',
            'PAUSE_S', 'SWITCH', 'SCATTER', 'beat_probability', 'infer_rhythm', 'interval_scores', 'best_path', 'settle',
            'Decoded', 'decode']
 
@@ -21,7 +21,7 @@ from ...signals.beats import refine
 from ...signals.chains import joined, pieces, posterior, sticky
 from ...signals.rhythm import IRREGULAR, rhythm_of
 
-# %% ../../../nbs/library/methods/beats_first/decode.ipynb #3c7d64ed
+# %% ../../../nbs/library/methods/beats_first/decode.ipynb #f7739502
 SHORTEST, LONGEST = 8, 80  # intervals, in samples: 0.26 to 2.6 s
 STRIDE, OVERLAP = 32 * HOP, 8 * HOP  # samples decoded as one piece, and on either side of it
 MASS = 3.13  # the sum of a sure pulse's probabilities over its samples
@@ -39,6 +39,7 @@ LEANING = np.array([0.0, -0.05, -0.05])  # per hop: minutes without a clear puls
 PEAK_WIDTH, BASE_WIDTH = 0.04, 0.45  # of the logarithm of the interval
 CLEAR_VOTE, NETWORK_VOTE = 0.25, 0.15  # evidence from a clear pulse, and per hop from a unit of the network's log-odds
 CANDIDATE, LIKELY, SURE = 0.08, 0.25, 0.7  # heights of a peak that is worth a thought, a vote, and no doubt
+HOLLOW = 0.02  # a probability that rules a pulse out
 PAUSE_S = 1.2  # an interval over this is a pause
 SWITCH = 1e-4  # the chance, each hop, of another rhythm
 SCATTER = 0.04  # of a steady interval around the period, in seconds at 60 bpm; it falls with the period's square
@@ -63,7 +64,16 @@ def infer_rhythm(probability: np.ndarray, uneven: np.ndarray, usable: np.ndarray
     evidence[:, IRREGULAR] += NETWORK_VOTE * per_hop(uneven.clip(-4, 4) * usable)
     return posterior(evidence, sticky(3, SWITCH))
 
-# %% ../../../nbs/library/methods/beats_first/decode.ipynb #7d761148
+# %% ../../../nbs/library/methods/beats_first/decode.ipynb #5089dc1d
+def _ceiling(probability: np.ndarray, near: np.ndarray) -> np.ndarray:
+    """(hop, 1) bpm that the heart is below, where sure pulses follow each other with plainly nothing in between."""
+    peaks, hops = signal.find_peaks(probability, height=SURE, distance=SHORTEST - 1)[0], np.arange(0, len(near), HOP)
+    lengths = np.diff(peaks)
+    hollow = (near[peaks[:-1] + lengths // 2] < HOLLOW) & (lengths < PAUSE_S * RATE)
+    fastest = ndimage.maximum_filter1d(np.append(np.where(hollow, 60 * RATE / lengths, np.inf), np.inf), 7)
+    return 1.6 * fastest[np.searchsorted(peaks, hops) - 1, None]
+
+
 def _plain(probability: np.ndarray) -> np.ndarray:
     """(hop,) mask of where nearly every candidate is a sure pulse."""
     peaks, hops = (
@@ -141,12 +151,12 @@ class Decoded:
     rate_sure: np.ndarray
     loose: np.ndarray
 
-# %% ../../../nbs/library/methods/beats_first/decode.ipynb #16d324e5
+# %% ../../../nbs/library/methods/beats_first/decode.ipynb #286d9baf
 def decode(logits: np.ndarray, offsets: np.ndarray, uneven: np.ndarray, ppg: np.ndarray, usable: np.ndarray) -> Decoded:
     """The pulses, from three (time,) outputs of the network, the motion-cancelled PPG, and the usable mask."""
     probability = special.expit(logits)
     near, top = beat_probability(probability), ndimage.maximum_filter1d(probability, 7)
-    bpm, sure = follow_rate(probability * usable, ppg * usable)
+    bpm, sure = follow_rate(probability * usable, ppg * usable, _ceiling(probability, near))
     rhythm = infer_rhythm(probability, uneven, usable)
     base = np.exp(rhythm @ np.log(BASE))
     scores = interval_scores(bpm, base)

@@ -67,7 +67,13 @@ def likeliest_rate(evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     near = belief * (np.abs(apart) <= NEAR_BPM)[belief.argmax(1)]
     return near @ BPM / near.sum(1), near.sum(1)
 
-# %% ../../../nbs/library/methods/beats_first/rate.ipynb #517e9f3c
-def follow_rate(probability: np.ndarray, ppg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`likeliest_rate` from the spectra of the network's (time,) pulse probability and of the (time,) PPG."""
-    return likeliest_rate(WEIGHTS[0] * log_spectra(probability) + WEIGHTS[1] * log_spectra(ppg))
+# %% ../../../nbs/library/methods/beats_first/rate.ipynb #b938b9d0
+def follow_rate(
+    probability: np.ndarray, ppg: np.ndarray, most: float | np.ndarray = np.inf
+) -> tuple[np.ndarray, np.ndarray]:
+    """`likeliest_rate` from the spectra of the network's (time,) pulse probability and of the (time,) PPG.
+
+    A sharp pulse's spectrum has a line at twice its rate too, so rates above the (hop, 1) `most` count as unseen.
+    """
+    evidence = WEIGHTS[0] * log_spectra(probability) + WEIGHTS[1] * log_spectra(ppg)
+    return likeliest_rate(np.where(most < BPM, sum(WEIGHTS) * np.log(FLOOR), evidence))

@@ -7,7 +7,7 @@ __all__ = ['PIECE', 'OVERLAP', 'BLOCK', 'MARGIN', 'SURE', 'DOUBT', 'FLIP', 'LEAV
            'STEADY_SHARE', 'STILL', 'LOPSIDED', 'AROUND_S', 'Network', 'Found', 'Track', 'describe', 'lasting',
            'lifelike', 'stopped', 'track', 'in_blocks']
 
-# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #2f6b461d
+# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #b1d79d5f
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,6 +26,7 @@ from ...parallel import side_by_side
 from ...signals.beats import nearest_maximum, refine
 from ...signals.chains import posterior, sticky
 from ...signals.quality import uprightness
+from ...signals.rhythm import LONGEST_INTERVAL_S
 
 # %% ../../../nbs/library/methods/beats_first/tracking.ipynb #13e1049a
 PIECE, OVERLAP = 32 * FRAME, 2 * FRAME  # samples that the network takes at a time, and more than it sees to either side
@@ -97,12 +98,16 @@ def lifelike(logits: np.ndarray) -> np.ndarray:
         & (high - low > WANDER).take(after - SPAN_BEATS * 3 // 4, mode="clip")
     )
 
-# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #ab7a6154
+# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #47fe5739
 def stopped(found: Decoded, ppg: np.ndarray) -> np.ndarray:
     """(pulse,) mask of beats that only the rate put there, in a still signal between plain pulses: a pause."""
     rise = ndimage.maximum_filter1d(np.gradient(np.nan_to_num(ppg)), 7)[found.index]
     usual, plain = (ndimage.median_filter(x, 21, mode="mirror") for x in (rise, found.near))
-    return (found.near < 0.5) & (plain > 0.9) & (rise < STILL * usual) & (2 * found.period > PAUSE_S)
+    short = (found.near < 0.5) & (plain > 0.9) & (rise < STILL * usual) & (2 * found.period > PAUSE_S)
+    # Over several seconds without a pulse, the network too falls back on the rate, and its doubt fades.
+    usual, plain = (ndimage.median_filter(x, 61, mode="mirror") for x in (rise, found.near))
+    long = ndimage.binary_opening((found.near < 0.9) & (plain > 0.9) & (rise < STILL / 2 * usual), np.ones(3))
+    return short | ndimage.binary_propagation(long, mask=(found.near < 0.9) & (rise < 2 * STILL * usual))
 
 # %% ../../../nbs/library/methods/beats_first/tracking.ipynb #aaaee8a9
 Network = Callable[[np.ndarray], np.ndarray]  # (feature, time) to (output, time)
@@ -117,7 +122,7 @@ def _heard(network: Network, features: np.ndarray, sign: int, wanted: np.ndarray
         out[:, start : start + PIECE] = network(part)[:, start - first :][:, :PIECE]
     return out
 
-# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #d16087d2
+# %% ../../../nbs/library/methods/beats_first/tracking.ipynb #b8632616
 def track(network: Network, stream: np.ndarray) -> Track:
     """The pulses in one block of a (5, time) stream at the tracker's rate, either way up, with NaN in its gaps."""
     features, shape, length = tracker_input(stream), uprightness(stream[0], stream[2:]), stream.shape[1]
@@ -141,6 +146,8 @@ def track(network: Network, stream: np.ndarray) -> Track:
     found = decode(said[PULSE], said[OFFSET], said[UNEVEN], sign * features[CANCELLED], usable)
     beating = ~stopped(found, sign * stream[0])
     found = Decoded(*(values[beating] for values in vars(found).values()))
+    for k in np.flatnonzero(np.diff(found.times) > LONGEST_INTERVAL_S):  # a still heart, or one that pumps nothing
+        usable[found.index[k] + HOP // 2 : found.index[k + 1] - HOP // 2] = False
     logits, presence = ndimage.maximum_filter1d(said[PULSE], 3)[found.index], said[PRESENT, found.index]
     presence = np.where((alive[found.index // HOP] > 0.5) & (presence > -DOUBT), presence.clip(SURE - 1), presence)
     empty = np.select([~known, ~usable], [MISSING, NO_PULSE], 0).astype(np.int8)
