@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_png', 'reconstructions', 'peak_alignment', 'learning_curve', 'error_against_motion', 'trajectory', 'fold_figures']
 
-# %% ../../nbs/library/evaluation/plots.ipynb #4f827e66
+# %% ../../nbs/library/evaluation/plots.ipynb #dc5e38f5
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..data.catalogue import simulated_inputs
+from ..data.windows import Inputs
 from .pages import png
 from .scores import read_scores
 from ..methods.method import Predictor
@@ -35,20 +36,20 @@ def _predictions(folder: Path) -> tuple[dict[str, np.ndarray], str]:
     rows = np.isfinite(arrays[protocol]).any(1) | (protocol == "zero-shot")
     return {name: value[rows] if value.ndim else value for name, value in arrays.items()}, protocol
 
-# %% ../../nbs/library/evaluation/plots.ipynb #245dc566
+# %% ../../nbs/library/evaluation/plots.ipynb #d6ccd701
 def reconstructions(folder: Path) -> Figure:
     """Source, target and prediction for a good, a typical and a poor window."""
     arrays, protocol = _predictions(folder)
     error = np.abs(np.nan_to_num(arrays[protocol]) - arrays["target"]).mean(1)
     time = np.arange(arrays["target"].shape[1]) / arrays["rate"]
     figure, axes = plt.subplots(3, figsize=(9, 4.8), dpi=80, sharex=True, layout="constrained")
-    for ax, share in zip(axes, (0.1, 0.5, 0.9), strict=True):
+    for ax, share, kind in zip(axes, (0.1, 0.5, 0.9), ("good", "typical", "poor"), strict=True):
         row = np.argsort(error)[int(share * len(error))]
         ax.plot(time, arrays["source"][row], color="C2", lw=0.7, alpha=0.5, label="source")
         ax.plot(time, arrays["target"][row], "k", lw=0.9, label="recorded")
         ax.plot(time, arrays[protocol][row], "C1", lw=0.9, label=f"predicted, {protocol}")
         ax.set_title(
-            f"{share:.0%} point of the error: L1 {error[row]:.2f}, {arrays['subject'][row]}",
+            f"A {kind} window ({1 - share:.0%} are worse), person {arrays['subject'][row]}: mean error {error[row]:.2f}",
             loc="left",
             size=9,
             parse_math=False,
@@ -95,21 +96,21 @@ def error_against_motion(windows: pd.DataFrame) -> Figure:
         ax.set(xlabel="SD of acceleration magnitude (g)", ylabel=metric)
     return figure
 
-# %% ../../nbs/library/evaluation/plots.ipynb #ed946466
+# %% ../../nbs/library/evaluation/plots.ipynb #87ea8f63
 def trajectory(path: list[np.ndarray], seconds: float) -> Figure:
     """A method's `path`, of waveforms that last `seconds`, at five flow times."""
     time = np.linspace(0, seconds, len(path[0]), endpoint=False)
     figure, axes = plt.subplots(5, figsize=(9, 4.4), dpi=80, sharex=True, sharey=True, layout="constrained")
     for ax, k in zip(axes, np.linspace(0, len(path) - 1, 5).round().astype(int), strict=True):
-        ax.plot(time, path[k], lw=0.8)
+        ax.plot(time, path[0], "0.8", time, path[k], "C1", lw=0.9)
         ax.set_ylabel(f"t = {k / (len(path) - 1):.2f}")
-    axes[0].set_title("Along the flow (z-scores)", loc="left", size=9)
+    axes[0].set_title("Along the flow (z-scores); its start is grey", loc="left", size=9)
     axes[-1].set_xlabel("time (s)")
     return figure
 
-# %% ../../nbs/library/evaluation/plots.ipynb #71a43bdf
-def fold_figures(folder: Path, method: Predictor | None = None) -> dict[str, Figure]:
-    """Every figure that the fold's own files allow, by caption; and the path of its method, if that is a flow."""
+# %% ../../nbs/library/evaluation/plots.ipynb #d98fadd5
+def fold_figures(folder: Path, method: Predictor | None = None, window: Inputs | None = None) -> dict[str, Figure]:
+    """Every figure that the fold's own files allow, by caption; and a flow's path from `window`, or a simulated one."""
     windows = read_scores(folder / "windows.csv")
     figures = {"Reconstructions": reconstructions(folder)}
     if "f1_100ms" in windows:
@@ -118,7 +119,7 @@ def fold_figures(folder: Path, method: Predictor | None = None) -> dict[str, Fig
             figures["Error against motion"] = error_against_motion(windows)
     if len(pd.read_csv(folder / "history.csv")):
         figures["Learning curve"] = learning_curve(folder)
-    if method and (path := method.path(simulated_inputs(method.spec))):
+    if method and (path := method.path(window or simulated_inputs(method.spec))):
         seconds = (method.spec.length + 2 * getattr(method, "context", 0)) / method.spec.rate
-        figures["Trajectory, on a simulated window"] = trajectory(path, seconds)
+        figures["Trajectory" if window else "Trajectory, on a simulated window"] = trajectory(path, seconds)
     return figures
