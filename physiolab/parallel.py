@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Item', 'Made', 'MOST_THREADS', 'cores', 'side_by_side']
 
-# %% ../nbs/library/parallel.ipynb #6e733a3a
+# %% ../nbs/library/parallel.ipynb #4e430367
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 # %% ../nbs/library/parallel.ipynb #50d52e32
 Item = TypeVar("Item")
@@ -22,15 +22,25 @@ def cores() -> int:
     """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-# %% ../nbs/library/parallel.ipynb #63d29bf2
-def side_by_side(job: Callable[[Item], Made], items: Iterable[Item], ahead: int = 1) -> Iterator[Made]:
+# %% ../nbs/library/parallel.ipynb #3b386d1e
+def _processes(count: int) -> Any:
+    from loky import ProcessPoolExecutor
+
+    return ProcessPoolExecutor(count, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+
+
+def side_by_side(
+    job: Callable[[Item], Made], items: Iterable[Item], ahead: int = 1, apart: bool = False
+) -> Iterator[Made]:
     """`map(job, items)` on all cores, with at most `ahead` items waiting for each.
+
+    It uses threads or, if `apart`, processes, which take a second to start but also run plain Python side by side.
 
     >>> list(side_by_side(abs, [-1, 2, -3]))
     [1, 2, 3]
     """
     threads, running = min(cores(), MOST_THREADS), deque[Future[Made]]()
-    pool = ThreadPoolExecutor(threads)
+    pool = _processes(threads) if apart and threads > 1 else ThreadPoolExecutor(threads)
     try:
         for item in items:
             running.append(pool.submit(job, item))
@@ -39,4 +49,6 @@ def side_by_side(job: Callable[[Item], Made], items: Iterable[Item], ahead: int 
         while running:
             yield running.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for waiting in running:
+            waiting.cancel()
+        pool.shutdown()

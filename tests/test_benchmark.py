@@ -69,6 +69,14 @@ def test_the_classical_tracker_follows_runners(real):
     assert np.mean(np.abs(rates - np.array([heart_rate(b[np.isfinite(b)]) for b in windows.beats]))) < 2.5
 
 
+def test_a_crowd_is_trained_plainly_by_our_flow_and_its_rivals_alike(real):
+    real("challenge2015")
+    for name, stretch in (("challenge2015", 0), ("simulated", 0.25)):
+        methods = ("cylinder-bridge", "direct-augmented", "affine-augmented")
+        [varied] = {Experiment(name, method, "pulse").recipe().augmentation for method in methods}
+        assert varied.stretch == stretch and varied.hide_ecg
+
+
 def test_challenge_folds_are_screened_and_keep_neighbours_together(real):
     real("challenge2015")
     experiment = Experiment("challenge2015", "direct", "pulse").resolved()

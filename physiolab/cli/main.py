@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['app', 'datasets', 'main']
 
-# %% ../../nbs/library/cli/main.ipynb #f2dc223b
+# %% ../../nbs/library/cli/main.ipynb #3353735f
+import atexit
+import gc
+import os
 import sys
 
 import typer
@@ -39,10 +42,14 @@ for command in (
 ):
     app.command()(command)
 
-# %% ../../nbs/library/cli/main.ipynb #aff04b5b
+# %% ../../nbs/library/cli/main.ipynb #055e70cd
 def main(arguments: list[str] | None = None) -> None:
     """Run a command; always ends in `SystemExit`."""
 
+    if arguments is None:  # a process of its own
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin beside ours
+        gc.set_threshold(50_000)  # collecting among imports, and at exit, is a tenth of a short run
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="physiolab")
     except InputError as error:

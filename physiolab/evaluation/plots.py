@@ -36,7 +36,7 @@ def _predictions(folder: Path) -> tuple[dict[str, np.ndarray], str]:
     rows = np.isfinite(arrays[protocol]).any(1) | (protocol == "zero-shot")
     return {name: value[rows] if value.ndim else value for name, value in arrays.items()}, protocol
 
-# %% ../../nbs/library/evaluation/plots.ipynb #d6ccd701
+# %% ../../nbs/library/evaluation/plots.ipynb #102acf11
 def reconstructions(folder: Path) -> Figure:
     """Source, target and prediction for a good, a typical and a poor window."""
     arrays, protocol = _predictions(folder)
@@ -49,7 +49,7 @@ def reconstructions(folder: Path) -> Figure:
         ax.plot(time, arrays["target"][row], "k", lw=0.9, label="recorded")
         ax.plot(time, arrays[protocol][row], "C1", lw=0.9, label=f"predicted, {protocol}")
         ax.set_title(
-            f"A {kind} window ({1 - share:.0%} are worse), person {arrays['subject'][row]}: mean error {error[row]:.2f}",
+            f"A {kind} window ({1 - share:.0%} are worse), of {arrays['subject'][row]}: mean error {error[row]:.2f}",
             loc="left",
             size=9,
             parse_math=False,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['portable', 'read_record', 'Experiment', 'train', 'score', 'run_fold']
 
-# %% ../../nbs/library/experiments/experiment.ipynb #08c9efa5
+# %% ../../nbs/library/experiments/experiment.ipynb #28a0bb2d
 import json
 import re
 import sys
@@ -34,7 +34,7 @@ from ..training.fit import fit, pick_device
 from ..training.migrations import recipe_from_format_1
 from ..training.outside import code_digest, find_recipe, split_method
 from ..training.presets import recipes
-from ..training.recipe import Recipe
+from ..training.recipe import CROWD, Recipe
 
 # %% ../../nbs/library/experiments/experiment.ipynb #4d5cd00f
 @lru_cache(maxsize=1)
@@ -61,7 +61,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has run format {stored['format']}, newer than {FORMAT}. Upgrade physiolab.")
     return stored
 
-# %% ../../nbs/library/experiments/experiment.ipynb #b241e749
+# %% ../../nbs/library/experiments/experiment.ipynb #1eab8837
 @dataclass(frozen=True)
 class Experiment:
     """One method on one fold of one dataset. Empty or None means the default of the dataset, task or method.
@@ -144,6 +144,8 @@ class Experiment:
     def recipe(self) -> Recipe:
         """The preset with this experiment's overrides."""
         recipe = self.start.recipe if self.start else find_recipe(self.method, recipes(self.task, self.size))
+        if recipe.crowded and len(set(self.windows().subject)) >= CROWD:
+            recipe = recipe.overridden(recipe.crowded)
         if self.start:
             recipe = recipe.trained(lr=recipe.training.lr / 4, steps=500)
         if self.steps and {"training.steps", "training.epochs"} & set(self.options):
@@ -196,7 +198,8 @@ class Experiment:
         record |= {"code": digest} if (digest := code_digest(self.method)) else {}
         windows = self.windows()
         data = {"windows": len(windows), "dropped": windows.dropped, "content": windows.digest}
-        left_out = calibrations(self.parts()[2], self.support)[1] if self.support else {}
+        reasons, tested = calibrations(windows, self.support)[1] if self.support else {}, self.subjects().test
+        left_out = {name: reason for name, reason in reasons.items() if name in tested}
         record |= {"folds": len(self.folds()), "not_calibrated": left_out}
         return json.loads(json.dumps(record | {"subjects": asdict(self.subjects()), "data": data}))
 

@@ -96,7 +96,7 @@ def _fingerprints(channel: Channel) -> set[bytes]:
         hashlib.sha256(rises).digest()
     }
 
-# %% ../../nbs/library/experiments/manifest.ipynb #a4f80702
+# %% ../../nbs/library/experiments/manifest.ipynb #cebe1249
 @dataclass(frozen=True)
 class Manifest(Dataset):
     """A dataset described by the table at `path`."""
@@ -118,7 +118,7 @@ class Manifest(Dataset):
                 return _roles(row, self.path.parent, task)
 
         rows, owners = read_rows(self.path), dict[bytes, dict[str, str]]()
-        for number, (row, made) in enumerate(zip(rows, each(load, rows, progress=False), strict=True)):
+        for number, (row, made) in enumerate(zip(rows, each(load, rows, progress=False, portable=True), strict=True)):
             if isinstance(made, NotTheSameHeart):
                 unpaired[f"{UNPAIRED}{Path(row['file']).name} (row {row['where'].split()[-1]}): {made}"] = 1
                 continue

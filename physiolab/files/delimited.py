@@ -29,7 +29,7 @@ from ..signals.recording import Recording
 # %% ../../nbs/library/files/delimited.ipynb #0f78d913
 BLOCK_BYTES, SLAB_CELLS = 2**25, 2**25  # parsed at a time; and judged at a time, which is over a day of a wrist
 
-# %% ../../nbs/library/files/delimited.ipynb #4951f262
+# %% ../../nbs/library/files/delimited.ipynb #fd926e1e
 def _joined(parts: list[np.ndarray], name: str) -> np.ndarray:
     """A column from its parts; a signal in float32, unless that would round away a ten-thousandth of its spread."""
     sample = np.concatenate([part[:: 1 + len(part) // 200] for part in parts])
@@ -42,11 +42,13 @@ def _joined(parts: list[np.ndarray], name: str) -> np.ndarray:
 
 def _decimal(cells: Cells, layout: Layout) -> str:
     commas = any(
-        re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", cell) for row in cells.rows[layout.first :][:400] for cell in row
+        "," in cell and re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", cell)
+        for row in cells.rows[layout.first :][:400]
+        for cell in row
     )
     return "," if commas else "."
 
-# %% ../../nbs/library/files/delimited.ipynb #d59ca77e
+# %% ../../nbs/library/files/delimited.ipynb #2c64dc07
 def _column(table: pa.Table, names: list[str], k: int) -> object:
     own = table.column(k)
     if own.type == pa.string() or (own.type == pa.int64() and own.null_count):
@@ -82,7 +84,9 @@ def _arrow_slabs(path: Path, cells: Cells, layout: Layout) -> Iterator[pd.DataFr
                 table, tables = pa.concat_tables(tables), []
                 if min(column.null_count for column in table.columns):
                     raise pa.ArrowInvalid  # a row may be blank
-                columns = side_by_side(partial(_column, table, layout.names), range(count))
+                columns = (side_by_side if len(table) > 2**17 else map)(
+                    partial(_column, table, layout.names), range(count)
+                )
                 frame = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(row, row := row + len(table)), copy=False)
                 del table, columns
                 yield frame.set_axis(layout.names, axis=1)

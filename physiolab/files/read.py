@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Reader', 'SUFFIXES', 'BINARY', 'TEXT', 'Format', 'format_of', 'files_of', 'recordings_in', 'read']
 
-# %% ../../nbs/library/files/read.ipynb #92461363
+# %% ../../nbs/library/files/read.ipynb #5c95cfea
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -108,9 +108,14 @@ TEXT = [
     Format(r"", read_text),
 ]
 
-# %% ../../nbs/library/files/read.ipynb #0720581f
+# %% ../../nbs/library/files/read.ipynb #da9008d5
 def format_of(path: Path) -> Format:
     """The first format whose pattern matches the file's opening."""
+    return _format_of(path.absolute(), (about := path.stat()).st_size, about.st_ctime_ns)
+
+
+@lru_cache(2**14)
+def _format_of(path: Path, size: int, changed: int) -> Format:
     with path.open("rb") as file:
         head = file.read(512).decode("latin-1")
     if binary := next((each for each in BINARY if re.match(each.pattern, head)), None):

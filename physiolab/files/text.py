@@ -6,14 +6,15 @@
 __all__ = ['HEAD_BYTES', 'HEAD_ROWS', 'MOST_COLUMNS', 'VALUE', 'UNIT', 'opened', 'decoded', 'Cells', 'text_cells', 'Layout',
            'find_header']
 
-# %% ../../nbs/library/files/text.ipynb #42b13cb9
+# %% ../../nbs/library/files/text.ipynb #52d947e0
 import csv
 import gzip
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -54,7 +55,7 @@ def _separator(lines: list[str]) -> str:
                 return separator
     return " " if tail and all(len(line.split()) > 1 for line in tail[:-1] or tail) else ";"
 
-# %% ../../nbs/library/files/text.ipynb #308aa69a
+# %% ../../nbs/library/files/text.ipynb #4ac17ab9
 @dataclass(frozen=True)
 class Cells:
     """The opening rows of a text table, and how it is written."""
@@ -70,12 +71,16 @@ def text_cells(path: Path, whole: bool = False) -> Cells:
     text, encoding = decoded(path, -1 if whole else HEAD_BYTES)
     if whole:  # a spreadsheet's cell may hold several lines
         text = re.sub(r'(?<![^,;\t\n])"(?:[^"]|"")*+"(?![^,;\t\r\n])', lambda m: " ".join(m[0].splitlines()), text)
-    lines = re.split(r"\r\n|\r|\n", text)[: None if whole else HEAD_ROWS]
+    lines = re.split(r"\r\n|\r|\n", text, maxsplit=0 if whole else HEAD_ROWS)[: None if whole else HEAD_ROWS]
     separator, quote = _separator(lines), "'" if re.match(r"'[^']*'[,;\t]", text) else '"'
     if separator == " ":
         return Cells([line.split() for line in lines], separator, quote, encoding)
-    readers = (csv.reader([line], delimiter=separator, quotechar=quote, skipinitialspace=True) for line in lines)
-    return Cells([[cell.strip() for cell in next(reader, [])] for reader in readers], separator, quote, encoding)
+    dialect: dict[str, Any] = {"delimiter": separator, "quotechar": quote, "skipinitialspace": True}
+    # With quotes, each line is read alone, so that a stray one costs no other.
+    rows = (
+        (next(csv.reader([line], **dialect), []) for line in lines) if quote in text else csv.reader(lines, **dialect)
+    )
+    return Cells([[cell.strip() for cell in row] for row in rows], separator, quote, encoding)
 
 # %% ../../nbs/library/files/text.ipynb #90b63bdd
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Layout:
     unit: str = ""
     clock: float | None = None
 
-# %% ../../nbs/library/files/text.ipynb #c3923801
+# %% ../../nbs/library/files/text.ipynb #2a2e7a27
 def find_header(rows: Sequence[Sequence[str]]) -> Layout:
     """Where the data start, and the column names above them, with their units if a row gives them."""
     cells = {
@@ -100,15 +105,16 @@ def find_header(rows: Sequence[Sequence[str]]) -> Layout:
     shares = pd.Series([is_value for _, is_value in votes], [j for j, _ in votes], float).groupby(level=0).mean()
     numeric = set(shares.index[shares >= max(0.7, shares.max() - 0.03)])
 
+    @cache
     def is_data(k: int) -> bool:
         own = [bool(VALUE.fullmatch(cell)) for j, cell in cells.get(k, {}).items() if j in numeric]
         return all(own) and (bool(own) or k not in cells)
 
-    data = [is_data(k) for k in filled]
-    first = next((n for n in range(len(filled)) if all(data[n : n + 2]) and np.mean(data[n : n + 10]) > 0.7), None)
+    ahead = ([is_data(k) for k in filled[n : n + 10]] for n in range(len(filled)))
+    first = next((n for n, data in enumerate(ahead) if all(data[:2]) and np.mean(data) > 0.7), None)
     if first is None or not numeric:
         raise InputError("Found no rows of numbers near the top. The file needs a header row, then one sample per row.")
-    widths = [max(j + 1 for j, cell in enumerate(rows[k]) if cell) for k in filled]
+    widths = [max(j + 1 for j, cell in enumerate(rows[k]) if cell) for k in filled[: first + 50]]
     width, above = max(widths[first : first + 50]), [rows[k] for k in filled[:first]]
     while (
         len(above) > 1 and widths[len(above) - 1] < width and re.search(r"^[\d\W]*$|^[\d:.TZ+ -]+$", "".join(above[-1]))

@@ -72,10 +72,10 @@ class Line(Geometry):
     def decode(self, state: Tensor) -> Tensor:
         return state
 
-# %% ../../nbs/basics/04_geodesics_and_solvers.ipynb #7dc1a68c
+# %% ../../nbs/basics/04_geodesics_and_solvers.ipynb #ee35ab46
 @dataclass(frozen=True)
 class Cylinder(Geometry):
-    """Geodesics on the phase-amplitude cylinder. `shortest=False` leaves Δφ unwrapped, as an ablation."""
+    """Geodesics on the phase-amplitude cylinder. With `shortest=False`, a phase may go the long way round."""
 
     transform: Transform = hilbert
     shortest: bool = True

@@ -25,7 +25,7 @@ def analytic_signal(x: Tensor) -> Tensor:
     spectrum[..., 1 : (length + 1) // 2] *= 2
     return torch.fft.ifft(spectrum, n=length)
 
-# %% ../../nbs/basics/03_hilbert_embedding.ipynb #e89fcfac
+# %% ../../nbs/basics/03_hilbert_embedding.ipynb #513c8279
 def hilbert(x: Tensor) -> tuple[Tensor, Tensor]:
     """Phase in (−π, π] and amplitude, each (..., time).
 
@@ -39,7 +39,7 @@ def hilbert(x: Tensor) -> tuple[Tensor, Tensor]:
     size = max(1, CACHED * torch.get_num_threads() // length) if x.is_cpu else max(1, len(rows))
     for real, angles, sizes in zip(rows.split(size), phase.split(size), amplitude.split(size), strict=True):
         spectrum = torch.fft.rfft(real).mul_(-1j)
-        spectrum[:, :: (length + 1) // 2 + length % 2] = 0  # the constant and the Nyquist frequency have no quadrature
+        spectrum[:, :: (length + 1) // 2 + length % 2] = 0  # the constant and the top frequency cannot be so delayed
         imaginary = torch.fft.irfft(spectrum, length)
         torch.atan2(imaginary, real, out=angles)
         torch.sqrt(imaginary.square_().addcmul_(real, real), out=sizes)

@@ -27,11 +27,12 @@ from .recipe import PARTS, Recipe
 FORMAT = 2
 CLASSES = {recipe.kind.__name__: recipe.kind for task in TASKS for recipe in recipes(task).values()}
 
-# %% ../../nbs/library/training/checkpoint.ipynb #c2c8bddf
+# %% ../../nbs/library/training/checkpoint.ipynb #bfda2bad
 def stored_recipe(recipe: Recipe) -> dict[str, Any]:
     """A recipe as JSON values. A class from outside is only marked as such: a file never says where code is."""
     ours = CLASSES.get(recipe.kind.__name__) is recipe.kind
-    return asdict(recipe) | {"kind": recipe.kind.__name__ if ours else f"outside:{recipe.kind.__name__}"}
+    used = {name: value for name, value in asdict(recipe).items() if name != "crowded"}
+    return used | {"kind": recipe.kind.__name__ if ours else f"outside:{recipe.kind.__name__}"}
 
 # %% ../../nbs/library/training/checkpoint.ipynb #0e651e70
 @dataclass(frozen=True, eq=False)

@@ -20,10 +20,10 @@ from ..experiment import Experiment, train
 from ..runner import plan
 from ...training.presets import COMPACT_RATES, recipes
 
-# %% ../../../nbs/library/experiments/studies/published.ipynb #07eb487d
+# %% ../../../nbs/library/experiments/studies/published.ipynb #f596fe84
 CROSS_SITE = {"senssmarttech": "pulse", "challenge2015": "pulse", "vhd": "scg", "simulated": "scg"}
 OURS, RIVALS = "cylinder-bridge", ("direct-augmented", "affine-augmented")
-PAPER_STEPS = 6000  # over 20 minutes on one core
+PAPER_STEPS = 4000  # over 20 minutes on one core
 
 # %% ../../../nbs/library/experiments/studies/published.ipynb #1722d7f4
 def troika() -> list[Experiment]:
@@ -78,18 +78,19 @@ def cross_site() -> list[Experiment]:
             experiments += _site(dataset, method, *own, calibrated=method in (OURS, *RIVALS, "direct"))
     return experiments
 
-# %% ../../../nbs/library/experiments/studies/published.ipynb #c2a5142b
+# %% ../../../nbs/library/experiments/studies/published.ipynb #be51c28d
 def seeds() -> list[Experiment]:
-    """Two more seeds of our flow and its closest rivals, on the real datasets."""
+    """Two more seeds of our flow, and of the rivals that come within 5% of it on any error."""
+    close = {"senssmarttech": ("affine", "affine-augmented"), "vhd": ("direct",), "challenge2015": ("direct",)}
     return [
         e
         for seed in (1, 2)
-        for name in list(CROSS_SITE)[:3]
-        for m in (OURS, *RIVALS)
-        for e in _site(name, m, seed=seed)
+        for name, others in close.items()
+        for method in (OURS, "direct-augmented", *others)
+        for e in _site(name, method, seed=seed)
     ]
 
-# %% ../../../nbs/library/experiments/studies/published.ipynb #1f5eaa8c
+# %% ../../../nbs/library/experiments/studies/published.ipynb #37692f6a
 def ablations() -> list[Experiment]:
     """The extended transform for the flow and both baselines, the unwrapped arc, and our regression without turns."""
     methods = ("cylinder-eht", "direct-eht", "affine-eht", "cylinder-unwrapped", "cylinder-endpoint-unturned")
