@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import edfio
 import neurokit2 as nk
@@ -266,6 +267,23 @@ def test_a_folder_goes_to_its_tables_past_an_unreadable_file(cli, person, tmp_pa
         pd.read_csv("study/out/P1.beats.csv")
     )
     assert physiolab.hrv("study/out")["file"].tolist() == ["=P2.beats.csv", "P1.beats.csv"]
+
+
+def test_processes_give_what_threads_give_and_a_killed_folder_resumes(cli, save, person, monkeypatch):
+    Path("raw").mkdir()
+    for k in range(3):
+        save(f"raw/{k}.csv", person.between(50 * k, 50 * k + 40), ppg="ppg_wrist")
+    Path("raw/broken.csv").write_text("broken")
+    threads = physiolab.beats_folder("raw", "a"), physiolab.hrv("raw").table
+    monkeypatch.setattr("physiolab.inference.batch.MANY", 2)
+    assert threads[0].equals(physiolab.beats_folder("raw", "b")) and threads[1].equals(physiolab.hrv("raw").table)
+    with pytest.raises(SystemExit, match="1 of 4 recordings failed"):
+        cli("translate raw --out c")
+    assert len(pd.read_csv("c/2.beats.csv")) == threads[0]["beats"][2]
+
+    record = json.loads(Path("b/beats.json").read_text())
+    Path("b/beats.json").write_text(json.dumps(record | {"inputs": {}, "notes": {}}))
+    assert physiolab.beats_folder("raw", "b")["beats"].equals(threads[0]["beats"])
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..parallel import Item, Made, side_by_side
 
-# %% ../../nbs/library/inference/batch.ipynb #554d5dd9
-MANY = 200  # files, from which processes pay for their start
+# %% ../../nbs/library/inference/batch.ipynb #af359d86
+MANY = 32  # files, from which processes pay for their start
 
 
 def each(

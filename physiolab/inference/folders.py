@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['FORMAT', 'SUMMARY', 'translate_folder', 'beats_folder']
 
-# %% ../../nbs/library/inference/folders.ipynb #aaf23bf0
+# %% ../../nbs/library/inference/folders.ipynb #c4e6fc7d
 import hashlib
 import json
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,6 +24,7 @@ from ..files.read import files_of, recordings_in
 from ..files.write import writer_for
 from .batch import each
 from .finding import beats
+from .heartbeats import Heartbeats
 from .result import companions, output_files
 from ..storage import atomic, check_free, locate_model
 
@@ -80,7 +80,7 @@ def _stored(record: Path) -> dict[str, Any]:
     except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         return {}
 
-# %% ../../nbs/library/inference/folders.ipynb #0b129f89
+# %% ../../nbs/library/inference/folders.ipynb #92dc38a7
 def _fill(
     folder: Path,
     record: Path,
@@ -89,6 +89,7 @@ def _fill(
     make: Callable[[Path, Path], dict[str, Any]],
     overwrite: bool,
     progress: bool,
+    portable: bool = True,
 ) -> dict[Path, tuple[Path, dict[str, Any] | InputError]]:
     """Make what is missing beside `record`. Returns, by recording, its output and either its notes or its fault.
 
@@ -108,39 +109,41 @@ def _fill(
                 "Choose another --out, or pass --overwrite."
             )
         stored = {"inputs": {}, "notes": {}}
-    made, notes, lock = stored["inputs"], stored["notes"], threading.Lock()
+    made, notes = stored["inputs"], stored["notes"]
+    names = {source: target.relative_to(out).as_posix() for source, target in targets.items()}
     # Until they are made again, results from before an overwrite match no input.
-    made |= {target.relative_to(out).as_posix(): "" for target in targets.values() if overwrite and target.exists()}
+    made |= {names[source]: "" for source, target in targets.items() if overwrite and target.exists()}
 
-    def job(source: Path) -> dict[str, Any]:
-        target, digest = targets[source], _digest(inputs[source])
-        name, own = target.relative_to(out).as_posix(), None
+    def job(item: tuple[Path, Path, list[Path], str | None]) -> tuple[str, dict[str, Any] | None]:
+        source, target, files, earlier = item
+        digest = _digest(files)
         if overwrite or not target.exists():
             check_free(written(target), overwrite)
-            own = make(source, target)
-        elif made.get(name, digest) != digest or (
-            name not in made and not _newer([target, *companions(target)], inputs[source])
-        ):
+            return digest, make(source, target)
+        whole = {target, *companions(target)} & {*written(target)}
+        if not _newer(list(whole), files) if earlier is None else earlier != digest:
             raise InputError(
                 f"it has changed since {target} was made. Delete that result's files, or pass --overwrite."
             )
-        with lock:
-            if own is not None or made.get(name) != digest:
-                made[name] = digest
-                notes.update({name: own} if own else {})
-                with atomic(record) as scratch:
-                    scratch.write_text(json.dumps({"format": FORMAT, **settings, "inputs": made, "notes": notes}))
-        return notes.get(name, {})
+        return digest, None
 
-    outcomes = each(job, list(targets), progress)
-    return {source: (targets[source], outcome) for source, outcome in zip(targets, outcomes, strict=True)}
+    items = [(source, target, inputs[source], made.get(names[source])) for source, target in targets.items()]
+    done: dict[Path, tuple[Path, dict[str, Any] | InputError]] = {}
+    for (source, name), outcome in zip(names.items(), each(job, items, progress, portable), strict=True):
+        if not isinstance(outcome, InputError) and outcome != (made.get(name), None):
+            made[name] = outcome[0]
+            notes.update({name: outcome[1]} if outcome[1] else {})
+            with atomic(record) as scratch:
+                scratch.write_text(json.dumps({"format": FORMAT, **settings, "inputs": made, "notes": notes}))
+        done[source] = targets[source], outcome if isinstance(outcome, InputError) else notes.get(name, {})
+    return done
 
 # %% ../../nbs/library/inference/folders.ipynb #cf690530
 def _settings(model: str, extension: str, fs: float | None, channels: Mapping[str, str] | None) -> dict[str, Any]:
     weights = hashlib.sha256(locate_model(model).read_bytes()).hexdigest()
     return {"model": weights, "fs": fs, "channels": dict(channels or {}), "extension": extension}
 
-# %% ../../nbs/library/inference/folders.ipynb #de37810a
+# %% ../../nbs/library/inference/folders.ipynb #7ac11389
 def translate_folder(
     folder: Path,
     out: Path,
@@ -163,7 +166,7 @@ def translate_folder(
         loaded.translate(source, fs, channels).save(target, overwrite)
         return {}
 
-    done = _fill(folder, out / "translate.json", settings, output_files, make, overwrite, progress)
+    done = _fill(folder, out / "translate.json", settings, output_files, make, overwrite, progress, not method)
     failures = [
         f"{s.name}: {str(own).removeprefix(f'{s}: ')}" for s, (_, own) in done.items() if isinstance(own, InputError)
     ]
@@ -171,7 +174,7 @@ def translate_folder(
         raise InputError(f"{len(failures)} of {len(done)} recordings failed; the others are kept. First: {failures[0]}")
     return [target for target, _ in done.values()]
 
-# %% ../../nbs/library/inference/folders.ipynb #25cf2716
+# %% ../../nbs/library/inference/folders.ipynb #75db69fa
 def beats_folder(
     folder: str | Path,
     out: str | Path,
@@ -195,6 +198,9 @@ def beats_folder(
     def make(source: Path, target: Path) -> dict[str, Any]:
         found = beats(source, model, fs, channels)
         found.save(target, overwrite)
+        return about(found)
+
+    def about(found: Heartbeats) -> dict[str, Any]:
         begins, rate = later(found.started, found.start), found.listed.rate(0)
         notes = {"source": found.origin, "start_time": begins and begins.isoformat(), "duration_s": found.seconds}
         notes |= {"coverage": found.coverage, "beats": len(found), "hr_bpm": None if np.isnan(rate) else rate}
@@ -205,8 +211,12 @@ def beats_folder(
     )
     rows = [
         {"file": source.relative_to(folder).as_posix()}
-        | ({"problem": str(own).removeprefix(f"{source}: ")} if isinstance(own, InputError) else own)
-        for source, (_, own) in done.items()
+        | (
+            {"problem": str(own).removeprefix(f"{source}: ")}
+            if isinstance(own, InputError)
+            else own or about(beats(target))
+        )
+        for source, (target, own) in done.items()  # a run that was killed may have left a result without its notes
     ]
     if all(row["problem"] for row in rows):
         raise InputError(

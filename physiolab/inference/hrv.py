@@ -134,7 +134,7 @@ def inputs_of(sources: Mapping[str, Any], phases: Any = None) -> list[Path]:
     ]
     return read + ([Path(phases)] if isinstance(phases, str | Path) else [])
 
-# %% ../../nbs/library/inference/hrv.ipynb #7ca48f1c
+# %% ../../nbs/library/inference/hrv.ipynb #f8fe66bb
 def hrv(
     source: Any,
     window: float | None = None,
@@ -170,7 +170,7 @@ def hrv(
         return rows, tachogram(found.table, found.clear, found.normal, *span, named)
 
     rows, panels, problems = list[dict[str, Any]](), {}, {}
-    for name, made in zip(sources, each(job, list(sources), progress), strict=True):
+    for name, made in zip(sources, each(job, list(sources), progress, isinstance(model, str | Path)), strict=True):
         if isinstance(made, InputError):
             if len(sources) == 1:
                 raise made
