@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
-NOTEBOOKS = $(shell find nbs -name '*.ipynb' -not -path '*/.*' | sort)
+CHAPTERS = $(sort $(wildcard nbs/*/[0-9]*.ipynb))
 EXACT := nbs/basics/02_affine_bridge_theorems.ipynb
 export PATH := $(BIN):$(PATH)
 
@@ -63,4 +63,4 @@ lint: $(READY)
 notebooks: $(READY)
 	MPLBACKEND=agg nbdev_test --n_workers 2
 	pytest -q --nbval --nbval-current-env $(EXACT)
-	pytest -q -n 2 --dist loadscope --nbval-lax --nbval-current-env $(filter-out $(EXACT),$(NOTEBOOKS))
+	pytest -q -n 2 --dist loadscope --nbval-lax --nbval-current-env $(filter-out $(EXACT),$(CHAPTERS))
