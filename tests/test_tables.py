@@ -236,6 +236,13 @@ def test_phases_as_people_write_them(text, tmp_path):
     )
 
 
+@pytest.mark.parametrize("end", ["21e308", "9" * 30])
+def test_an_absurd_phase_time_is_named(end):
+    phases = pd.DataFrame({"phase": ["rest"], "start": ["0"], "end": [end]})
+    with pytest.raises(InputError, match="no date and time"):
+        physiolab.hrv(heart(0), phases=phases)
+
+
 @pytest.mark.parametrize("count", [400, 20000], ids=["fits only there", "fits twice"])
 def test_local_phases_on_a_utc_clock_need_their_zone(count):
     beats = pd.DataFrame({"time": START + np.append(0, heart(0, count).cumsum())})

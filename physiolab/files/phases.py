@@ -66,7 +66,7 @@ def _seconds(text: str) -> float | None:
     hours = found and (int(found[1]) % 12 + 12 * (found[4].lower() == "pm") if found[4] else int(found[1]))
     return found and 3600 * (hours or 0) + 60 * int(found[2]) + float((found[3] or "0").replace(",", "."))
 
-# %% ../../nbs/library/files/phases.ipynb #d7e06592
+# %% ../../nbs/library/files/phases.ipynb #06efaba8
 def _readings(cells: list[dict[str, str]], started: datetime | None) -> Iterator[tuple[np.ndarray, bool]]:
     """Each way to read the (start, end) cells as seconds, and whether it rests on a zone that nobody stated."""
     texts = [row[edge] for row in cells for edge in NEEDED[1:]]
@@ -82,7 +82,7 @@ def _readings(cells: list[dict[str, str]], started: datetime | None) -> Iterator
             yield (values - (begin - begin.normalize()).total_seconds() + SLACK_S) % 86400 - SLACK_S, in_utc
         return
     options: list[list[Any]] = [
-        moments_in(text) if n is None else [later(EPOCH, n / (1e3 if n > UNIX_YEARS[1] else 1))] * (n > UNIX_YEARS[0])
+        moments_in(text) if n is None else [later(EPOCH, s) for s in (n, n / 1e3) if UNIX_YEARS[0] < s < UNIX_YEARS[1]]
         for text, n in zip(texts, numbers, strict=True)
     ]
     if [] in options:

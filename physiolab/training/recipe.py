@@ -21,12 +21,12 @@ from ..methods.method import Method, Predictor
 from .augmentation import PLAIN, Augmentation
 from .fit import Training, fit
 
-# %% ../../nbs/library/training/recipe.ipynb #ab1e0bdd
+# %% ../../nbs/library/training/recipe.ipynb #d964c5a1
 COMPACT_TRAINING, COMPACT_ADAPTATION = (
     Training(steps=1200, decay=0.1, checks=8),
     Training(steps=150, lr=2e-3, decay=0.1, checks=1),
 )
-CROWD = 80  # among 32 people augmentation helped on validation, and among 150 it hurt
+CROWD = 80  # among 32 people augmentation helped on validation, and among 118 it hurt
 PARTS: dict[str, Any] = {"training": Training, "adaptation": Training, "augmentation": Augmentation}
 
 # %% ../../nbs/library/training/recipe.ipynb #0324a1e2
