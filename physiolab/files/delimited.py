@@ -138,7 +138,7 @@ def pandas_slabs(
                 frame[k] = _joined(np.array_split(frame[k].to_numpy(), 1 + len(frame) // 2**16), names[k])
             yield frame.set_axis(names, axis=1)
 
-# %% ../../nbs/library/files/delimited.ipynb #aaea009a
+# %% ../../nbs/library/files/delimited.ipynb #25ba4c9d
 def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Layout] = find_header) -> Recording:
     """Delimited text, plain or gzipped. `lay_out` finds the data and their names among the opening rows."""
     cells = text_cells(path)
@@ -154,6 +154,7 @@ def read_text(path: Path, hints: Hints, lay_out: Callable[[list[list[str]]], Lay
         recording = from_slabs(_arrow_slabs(path, cells, layout), hints)
     except pa.ArrowInvalid:
         recording = from_slabs(pandas_slabs(path, cells, layout, timed), hints)
+    pa.default_memory_pool().release_unused()
     if not layout.clock:
         return recording
     return replace(recording, clock=layout.clock, started=pd.Timestamp(layout.clock, unit="s").round("ms"))

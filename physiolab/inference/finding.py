@@ -60,12 +60,12 @@ def _motion(recording: Recording) -> np.ndarray:
     known, (axis, size) = np.flatnonzero(np.isfinite(variance)), axes[0]
     return np.stack([axis.time_of((known + 0.5) * size), np.sqrt(ndimage.uniform_filter1d(variance[known], 5).clip(0))])
 
-# %% ../../nbs/library/inference/finding.ipynb #1ffa4934
+# %% ../../nbs/library/inference/finding.ipynb #b92fdd5b
 def _from_signal(recording: Recording, source: Channel, find: Callable[[Recording], Beats], origin: str) -> Heartbeats:
     tables, lost, covered = [], Counter[str](), []
     for start, piece in unbroken_pieces(recording, source):
         found = find(piece)
-        table = beat_table(found.times, found.confidence, found.empty > 0, RATE)
+        table = beat_table(found.times, found.confidence, spans(found.empty > 0) / RATE, len(found.empty) / RATE)
         tables.append(table.assign(time_s=table["time_s"] + start))
         lost.update(found.left_out())
         covered.append((start, len(found.empty) / RATE))

@@ -18,7 +18,6 @@ import pandas as pd
 
 from ..files.beat_files import beat_writer
 from ..files.dates import wall_times
-from ..signals.filters import spans
 from ..signals.intervals import BeatList, ectopic
 from ..signals.rhythm import IRREGULAR, rhythm_of
 from ..storage import atomic, check_free
@@ -36,13 +35,13 @@ def tabled(beats: BeatList, confidence: np.ndarray) -> pd.DataFrame:
     rates = 60 / np.maximum(beats.intervals, 1e-3)
     return pd.DataFrame(columns | {"heart_rate_bpm": rates, "irregular": rhythm_of(beats.times) == IRREGULAR})
 
-# %% ../../nbs/library/inference/heartbeats.ipynb #1bd3ddac
-def beat_table(times: np.ndarray, confidence: np.ndarray, empty: np.ndarray, fs: float) -> pd.DataFrame:
-    """The beats that lie where the (time,) mask `empty` is False, each with the interval since the one before."""
-    index = np.floor(times * fs).astype(int)
-    kept = (index >= 0) & (index < len(empty)) & ~empty.take(index, mode="clip")
+# %% ../../nbs/library/inference/heartbeats.ipynb #a1a06008
+def beat_table(times: np.ndarray, confidence: np.ndarray, gaps: np.ndarray, seconds: float) -> pd.DataFrame:
+    """The beats in so many seconds, outside the sorted (gap, 2) starts and ends, each with its interval."""
+    edges = np.searchsorted(gaps.ravel(), times, "right")  # odd inside a gap
+    kept = (times >= 0) & (times < seconds) & (edges % 2 == 0)
     beats = BeatList.of(times[kept])
-    beats.intervals[np.diff(np.searchsorted(spans(empty)[:, 0], index[kept]), prepend=0) > 0] = np.nan
+    beats.intervals[np.diff(edges[kept], prepend=0) > 0] = np.nan
     return tabled(beats, confidence[kept])
 
 # %% ../../nbs/library/inference/heartbeats.ipynb #79b6c55f

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['IGNORANT', 'Model', 'load_model', 'translate', 'calibrate']
 
-# %% ../../nbs/library/inference/model.ipynb #fa641a75
-from collections import Counter, deque
+# %% ../../nbs/library/inference/model.ipynb #7679133d
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +30,7 @@ from .stretches import SEARCH_S, overlap, paired_stretches, upright
 from ..methods.method import Method
 from ..methods.source_beats import Beats
 from ..parallel import side_by_side
+from ..signals.filters import spans
 from ..signals.recording import Channel, Recording, skipping
 from ..storage import check_free, in_pieces, locate_model, roomy
 from ..training.checkpoint import Checkpoint, load_checkpoint
@@ -37,15 +38,15 @@ from ..training.checkpoint import Checkpoint, load_checkpoint
 # %% ../../nbs/library/inference/model.ipynb #68de6f21
 IGNORANT = 1.645  # the half-width of the 90% interval of a z-score of which nothing is known
 
-# %% ../../nbs/library/inference/model.ipynb #9596319b
+# %% ../../nbs/library/inference/model.ipynb #cb97a413
 def _rated(beats: Beats, output: Channel, half: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Empty the output and its interval where the source has no trusted beats. Gives its confidence and that mask."""
-    signal, confidence, empty = output.values, roomy(len(output.values)), np.empty(len(output.values), bool)
+    """Empty the output and its interval where the source has no trusted beats. Gives its confidence and those gaps."""
+    signal, confidence = output.values, roomy(len(output.values))
 
-    def rate(part: slice) -> None:
+    def rate(part: slice) -> np.ndarray:
         t = np.arange(part.start, part.stop) / output.fs
         lost = beats.empty.take((t * RATE).astype(int), mode="clip") > 0
-        empty[part] = lost = lost | np.isnan(signal[part]) | (not len(beats.times))
+        lost |= np.isnan(signal[part]) | (not len(beats.times))
         signal[part][lost] = np.nan
         if half is not None:
             half[part][lost] = np.nan
@@ -54,11 +55,11 @@ def _rated(beats: Beats, output: Channel, half: np.ndarray | None = None) -> tup
             first, last = np.searchsorted(beats.times, t[[0, -1]])
             near = slice(max(0, first - 1), last + 1)
             confidence[part] = np.interp(t, beats.times[near], beats.confidence[near]) * ~lost
+        return (part.start + spans(lost)) / output.fs
 
-    deque(side_by_side(rate, in_pieces(len(signal))), 0)
-    return confidence, empty
+    return confidence, np.concatenate(list(side_by_side(rate, in_pieces(len(signal)))))
 
-# %% ../../nbs/library/inference/model.ipynb #101dea53
+# %% ../../nbs/library/inference/model.ipynb #f30280af
 @dataclass(frozen=True, eq=False)
 class Model:
     """A trained model, ready for recordings. `calibrate` returns a new one and leaves this one as it is."""
@@ -163,10 +164,10 @@ class Model:
         beats = self._beats(recording, roles["source"])
         output, *widths = self.method.translate(self._turned(roles, beats), beats)
         half = widths[0].values if widths else None
-        confidence, empty = _rated(beats, output, half)
+        confidence, gaps = _rated(beats, output, half)
         times = self.method.listed_beats(output, roles, beats)
         sureness = np.interp(times, beats.times, beats.confidence) if len(beats.times) else np.zeros(len(times))
-        table = beat_table(times, sureness, empty, output.fs)
+        table = beat_table(times, sureness, gaps, len(output.values) / output.fs)
         table["time_s"] += start
         return Result(
             "", output.values, confidence, output.fs, table, roles["source"], beats.left_out(), start, half_width=half

@@ -18,7 +18,7 @@ ODD_CHANGE = 0.2  # an interval this far from the one before is not the work of 
 ODD_SHARE = 0.04  # of a stretch's intervals: one early beat with its pause, or more
 LONGEST_INTERVAL_S = 4.0  # anything longer is a gap in the list, and is not judged
 
-# %% ../../nbs/library/signals/rhythm.ipynb #5c252336
+# %% ../../nbs/library/signals/rhythm.ipynb #6d9a2f68
 def rhythm_of(beats: np.ndarray) -> np.ndarray:
     """(beat,) `STEADY`, `ECTOPIC` or `IRREGULAR`, for the stretch around each of the sorted times in seconds.
 
@@ -30,9 +30,11 @@ def rhythm_of(beats: np.ndarray) -> np.ndarray:
     if len(judged) < 6:
         return np.full(len(beats), STEADY)
     logs = np.log(intervals[judged].clip(0.1))
-    changes = [np.pad(np.abs(logs[lag:] - logs[:-lag]), (lag, 0), mode="reflect") for lag in (1, 2, 3)]
-    width = min(STRETCH, len(logs) - 1 | 1)
-    unrepeated = np.min([ndimage.median_filter(change, width, mode="mirror") for change in changes], 0)
-    odd = ndimage.uniform_filter1d((changes[0] > ODD_CHANGE).astype(float), width, mode="mirror")
+    width, unrepeated = min(STRETCH, len(logs) - 1 | 1), np.full(len(logs), np.inf)
+    for lag in (3, 2, 1):
+        change = np.pad(np.abs(logs[lag:] - logs[:-lag]), (lag, 0), mode="reflect")
+        np.minimum(unrepeated, ndimage.median_filter(change, width, mode="mirror"), out=unrepeated)
+    odd = ndimage.uniform_filter1d((change > ODD_CHANGE).astype(float), width, mode="mirror")
+    del logs, change  # a fortnight has millions of beats
     kinds = np.select([unrepeated > IRREGULAR_CHANGE, odd > ODD_SHARE], [IRREGULAR, ECTOPIC], STEADY)
     return kinds.take(np.searchsorted(judged, np.arange(len(beats)) - 1), mode="clip")
