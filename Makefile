@@ -12,14 +12,14 @@ demo: $(READY)  ## train on the simulated cohort, write a report, and show the b
 
 test: export OMP_NUM_THREADS = 1
 test: in-sync lint notebooks  ## every check
-	pytest -n 2
+	pytest -n 2 --dist worksteal
 
 floors: export OMP_NUM_THREADS = 1
 floors:  ## the tests, with every dependency at the oldest version that settings.ini allows
 	$(PYTHON) -m venv .venv/floors
 	sed '/^dev_requirements/,$$d' settings.ini | grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' | sed 's/>=/==/' > .venv/floors.txt
 	.venv/floors/bin/pip install --quiet --requirement .venv/floors.txt pytest pytest-xdist import-linter build --editable .
-	PATH="$(CURDIR)/.venv/floors/bin:$$PATH" pytest -n 2
+	PATH="$(CURDIR)/.venv/floors/bin:$$PATH" pytest -n 2 --dist worksteal
 
 lab: $(READY)  ## open the notebooks
 	jupyter lab nbs/index.ipynb

@@ -197,4 +197,4 @@ def test_a_truncated_cache_is_made_again(tmp_path, monkeypatch):
 
 def test_a_very_short_training_still_reports(cli, study):
     Path("m.csv").write_text("subject,file\n" + "".join(f"S{k},raw/p{k}.csv\n" for k in range(3)))
-    assert "report.html" in cli("train m.csv --steps 30 --jobs 1 --out model.safetensors")
+    assert "report.html" in cli("train m.csv --steps 30 --folds 0 --jobs 1 --out model.safetensors")

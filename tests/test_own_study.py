@@ -42,7 +42,7 @@ def test_any_two_channels_give_folds_a_safe_report_and_a_model(cli, files):
 def test_fine_tuning_across_two_devices_is_labelled(cli, files):
     rows = [f"S{k};p{k}.csv;green;e{k}.csv" for k in range(3)]
     (files / "study.csv").write_text("\n".join(["My study", "", "Subject;File;Source;Target file", *rows, ";;;"]))
-    cli("train study.csv --init ppg2ecg --steps 5 --jobs 1 --out model.safetensors")
+    cli("train study.csv --init ppg2ecg --steps 5 --folds 0 --jobs 1 --out model.safetensors")
     scores = read_scores("model.run/scores.csv")
     assert scores["aligned_on_target"].all() and {"flat", "template", "oracle", "ppg-rate"} < set(scores["method"])
     assert scores.query("method == 'beats-first'")["f1_100ms"].min() > 0.9

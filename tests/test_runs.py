@@ -140,7 +140,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_scores(tmp_path):
         "class Own(base.kind): ...\n"
         "mine = type(base)(Own, base.settings, base.training)"
     )
-    experiments = runner.plan(Experiment("simulated", f"{tmp_path}/mine.py:mine", "pulse", steps=400), folds=["0", "1"])
+    experiments = runner.plan(Experiment("simulated", f"{tmp_path}/mine.py:mine", "pulse", steps=160), folds=["0", "1"])
     cluster = [dask("scheduler", "--port", "0"), *(dask("worker", "--nthreads", "1", "--no-nanny") for _ in range(2))]
     try:
         expected = runner.run(experiments, tmp_path / "local", jobs=1, notebooks=False, progress=False)

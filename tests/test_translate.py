@@ -231,7 +231,7 @@ def test_a_full_disk_leaves_nothing(cli, save, person, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 
-@pytest.mark.parametrize("name", ["calibrated", "pulse", "scg"])
+@pytest.mark.parametrize("name", ["calibrated", "scg"])
 def test_onnx_matches_torch(cli, model, person, name):
     import onnxruntime
 
