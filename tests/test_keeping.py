@@ -193,6 +193,8 @@ def test_a_truncated_cache_is_made_again(tmp_path, monkeypatch):
     for size in (0, 1000):
         path.write_bytes(path.read_bytes()[:size])
         assert np.array_equal(DATASETS["simulated"].windows("pulse").x, whole.x)
+    cached = DATASETS["simulated"].windows("pulse")
+    assert (cached.x.strides, cached.y.strides) == (whole.x.strides, whole.y.strides)  # so both train to the same bits
 
 
 def test_a_very_short_training_still_reports(cli, study):

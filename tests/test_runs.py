@@ -30,12 +30,8 @@ def test_a_run_leaves_notebooks_resumes_and_does_not_depend_on_jobs(cli, tmp_pat
     assert {"model.safetensors", "predictions.npz"} < {path.name for path in fold.iterdir()}
     assert (fold / "fold.ipynb").read_text().count("image/png") >= 3
     scores = read_scores("a/scores.csv")
-    assert scores.equals(read_scores("b/scores.csv")) and set(scores["method"]) == {
-        "cylinder",
-        "source",
-        "flat",
-        "linear",
-    }
+    pd.testing.assert_frame_equal(scores, read_scores("b/scores.csv"), check_exact=True)
+    assert set(scores["method"]) == {"cylinder", "source", "flat", "linear"}
     assert list(scores)[:7] == ["dataset", "task", "protocol", "method", "fold", "subject", "windows"]
 
     stamps = {path: path.stat().st_mtime_ns for path in fold.iterdir()}
@@ -135,22 +131,31 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_scores(tmp_path):
         return subprocess.Popen([*words, *more], cwd=tmp_path, stderr=subprocess.DEVNULL)
 
     (tmp_path / "mine.py").write_text(
+        "import os, time\n"
         "from physiolab.training.presets import recipes\n"
         "base = recipes('pulse')['direct']\n"
-        "class Own(base.kind): ...\n"
+        "class Own(base.kind):\n"
+        "    def draw(self, examples, size, progress, generator):\n"
+        f"        while 0.5 < progress < 1 and os.path.exists({str(tmp_path / 'hold')!r}):\n"
+        "            time.sleep(0.05)\n"
+        "        return super().draw(examples, size, progress, generator)\n"
         "mine = type(base)(Own, base.settings, base.training)"
     )
-    experiments = runner.plan(Experiment("simulated", f"{tmp_path}/mine.py:mine", "pulse", steps=160), folds=["0", "1"])
+    experiments = runner.plan(Experiment("simulated", f"{tmp_path}/mine.py:mine", "pulse", steps=24), folds=["0", "1"])
     cluster = [dask("scheduler", "--port", "0"), *(dask("worker", "--nthreads", "1", "--no-nanny") for _ in range(2))]
     try:
         expected = runner.run(experiments, tmp_path / "local", jobs=1, notebooks=False, progress=False)
         with Client(scheduler_file=tmp_path / "at.json") as client, ThreadPoolExecutor() as background:
             client.wait_for_workers(2, timeout=180)
             pids, address = client.run(os.getpid), client.scheduler.address
+            (tmp_path / "hold").touch()  # both folds wait half-way, until a worker has been killed
             running = background.submit(runner.run, experiments, tmp_path / "far", 0, address, "cpu", False, False)
-            wait_for(lambda: len(list(tmp_path.glob("far/*/mine/*/resume.safetensors"))) == 2)
-            psutil.Process(next(iter(pids.values()))).kill()
-            assert not list(tmp_path.glob("far/*/mine/*/scores.csv"))
+            try:
+                wait_for(lambda: len(list(tmp_path.glob("far/*/mine/*/resume.safetensors"))) == 2)
+                psutil.Process(next(iter(pids.values()))).kill()
+                assert not list(tmp_path.glob("far/*/mine/*/scores.csv"))
+            finally:
+                (tmp_path / "hold").unlink()
             pd.testing.assert_frame_equal(running.result(180), expected)
     finally:
         for process in cluster:

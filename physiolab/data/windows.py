@@ -227,7 +227,7 @@ def _typical_beats(raw: np.ndarray, spec: Task) -> np.ndarray:
     low, high = np.percentile(spread, [5, 95], axis=0)
     return ((spread >= low) & (spread <= high)).all(1)
 
-# %% ../../nbs/library/data/windows.ipynb #c1c33e33
+# %% ../../nbs/library/data/windows.ipynb #7a5a2ea5
 def _cut_recording(recording: Recording, spec: Task, screen: Screen | None) -> tuple[dict, np.ndarray, Counter]:
     target = recording["target"]
     length = round(min(channel.end for channel in recording.channels.values()) * spec.rate)
@@ -261,6 +261,7 @@ def _cut_recording(recording: Recording, spec: Task, screen: Screen | None) -> t
             inside = times[first:last][:MOST_BEATS]
             row[: len(inside)] = inside - begin
     x, motion = features(raw[:, :-1], spec)
+    x = np.ascontiguousarray(x)  # as the cache returns it: another layout would round differently in training
     names = {"subject": np.full(len(x), recording.subject), "record": np.full(len(x), recording.name)}
     return (
         {"x": x, "motion": motion, "start": starts, "y": zscore(raw[:, -1:]), "beats": beats, **names},
