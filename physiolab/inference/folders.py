@@ -80,7 +80,7 @@ def _stored(record: Path) -> dict[str, Any]:
     except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         return {}
 
-# %% ../../nbs/library/inference/folders.ipynb #92dc38a7
+# %% ../../nbs/library/inference/folders.ipynb #dc86da53
 def _fill(
     folder: Path,
     record: Path,
@@ -129,13 +129,24 @@ def _fill(
 
     items = [(source, target, inputs[source], made.get(names[source])) for source, target in targets.items()]
     done: dict[Path, tuple[Path, dict[str, Any] | InputError]] = {}
-    for (source, name), outcome in zip(names.items(), each(job, items, progress, portable), strict=True):
-        if not isinstance(outcome, InputError) and outcome != (made.get(name), None):
-            made[name] = outcome[0]
-            notes.update({name: outcome[1]} if outcome[1] else {})
-            with atomic(record) as scratch:
-                scratch.write_text(json.dumps({"format": FORMAT, **settings, "inputs": made, "notes": notes}))
-        done[source] = targets[source], outcome if isinstance(outcome, InputError) else notes.get(name, {})
+
+    def save() -> None:
+        with atomic(record) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, **settings, "inputs": made, "notes": notes}))
+
+    unsaved = 0
+    try:
+        for (source, name), outcome in zip(names.items(), each(job, items, progress, portable), strict=True):
+            if not isinstance(outcome, InputError) and outcome != (made.get(name), None):
+                made[name], unsaved = outcome[0], unsaved + 1
+                notes.update({name: outcome[1]} if outcome[1] else {})
+                if unsaved > len(done) // 100:  # a long record is rewritten seldom, so that the work stays linear
+                    unsaved = 0
+                    save()
+            done[source] = targets[source], outcome if isinstance(outcome, InputError) else notes.get(name, {})
+    finally:
+        if unsaved:
+            save()
     return done
 
 # %% ../../nbs/library/inference/folders.ipynb #cf690530
