@@ -142,7 +142,7 @@ SLIDING = CrossSite(
     _FAST | {"context": 128, "crop": 256}, 1200, 512, 0.6, Augmentation(turn_all=3.0, mix=0.4, hide_ecg=0.5)
 )
 
-# %% ../../nbs/library/training/presets.ipynb #c3f0271b
+# %% ../../nbs/library/training/presets.ipynb #b2b41815
 def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
     large = dict(widths=[32, 32, 64, 64], blocks=3, dilations=[1] * 12, kernel=5, mix_kernel=5, time_width=64)
     shared = {"source_noise": 0.05, "dropout": 0.05} | ({"network": large} if paper else task.compact)
@@ -153,8 +153,16 @@ def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
             PAPER_ADAPTATION,
         )
     eager = adaptation if paper else replace(adaptation, lr=5e-3)
+    # A crowd has variety enough, and stretching it would blur the monitors' fixed delays.
+    variations = ("turn_all", "turn_source", "turn_ecg", "stretch", "mix", "contaminate")
+    plainly = dict.fromkeys(variations, 0.0) if task is PULSE else {}
     endpoint = Recipe(
-        EndpointFlow, shared | {"geodesic_weight": task.geodesic_weight}, training, eager, task.augmentation
+        EndpointFlow,
+        shared | {"geodesic_weight": task.geodesic_weight},
+        training,
+        eager,
+        task.augmentation,
+        crowded=plainly and plainly | {"views": 1},
     )
     shared = shared | dict(inputs=2)
     affine = Recipe(FlowMatching, shared | dict(solver="heun", steps=100 if paper else 8), training, adaptation)
@@ -163,14 +171,8 @@ def _cross_site_methods(task: CrossSite, paper: bool) -> dict[str, Recipe]:
     flow = (
         large | {"dilations": [1] * 4} if paper else {**task.compact["network"], "widths": [32], "dilations": [1, 2, 4]}
     )
-    # A crowd has variety enough, and stretching it would blur the monitors' fixed delays.
-    plainly = dict.fromkeys(
-        ("turn_all", "turn_source", "turn_ecg", "stretch", "mix", "contaminate") * (task is PULSE), 0.0
-    )
     return {
-        "cylinder-bridge": replace(endpoint, kind=CylinderBridge, crowded=plainly and plainly | {"views": 1}).but(
-            flow=flow, **task.bridge
-        ),
+        "cylinder-bridge": replace(endpoint, kind=CylinderBridge).but(flow=flow, **task.bridge),
         "cylinder-endpoint": endpoint,
         "cylinder-endpoint-unturned": endpoint.overridden(dict(turn_all=0.0, turn_source=0.0, turn_ecg=0.0, views=1)),
         "cylinder": cylinder,
