@@ -1,5 +1,6 @@
 """One contract for every method: it learns, reloads to the same prediction, and never sees the target."""
 
+import copy
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -64,6 +65,20 @@ def test_contract(task, name, tmp_path):
     first, second = (next(predictions(m, w, 0, recipe)).values for m, w in ((method, true), (loaded, altered)))
     assert first.shape == true.target.shape and not np.allclose(true.target, altered.target)
     assert np.array_equal(first, second, equal_nan=True) != (name == "oracle")
+
+
+def test_a_calibration_on_beats_recalls_them_and_is_stored_whole(tmp_path):
+    (recipe, method), windows = build("scg", "cylinder-bridge"), windows_of("scg")
+    murmur = np.sin(np.arange(1024) / 5) * (np.abs(np.arange(1024) - 650) < 60)  # of which the source says nothing
+    windows, own = replace(windows, y=windows.y + murmur), np.flatnonzero(windows.subject == windows.subject[0])
+    method.eval().settle(windows.select(own[:16]))
+    later, forgetful = windows.select(own[18:]), copy.deepcopy(method)
+    forgetful.recall.beats = method.recall.beats[:0]
+    Checkpoint("cylinder-bridge", recipe, method).save(tmp_path / "me.safetensors")
+    loaded = load_checkpoint(tmp_path / "me.safetensors").method
+    kept, stored, without = (m.predict(later.inputs) for m in (method, loaded, forgetful))
+    assert np.array_equal(kept, stored)
+    assert np.abs(kept - later.target).mean() < 0.8 * np.abs(without - later.target).mean()
 
 
 @pytest.mark.parametrize("name", [name for name in recipes("pulse") if name not in TASKS["pulse"].controls])
