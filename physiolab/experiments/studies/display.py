@@ -20,7 +20,9 @@ from ...evaluation.statistics import LABELS, by_person, higher_is_better, paired
 def explore(draw: Callable[..., None], **ranges: tuple[float, float, float]) -> None:
     """Show `draw` at its default arguments; in JupyterLab, add a second copy with a slider per (low, high, step)."""
     draw()
-    if os.environ.get("JPY_SESSION_NAME"):
+    # nbconvert names its session too, but takes no typing; and it can hang on a widget.
+    kernel = os.environ.get("JPY_SESSION_NAME") and getattr(require("IPython", "dev").get_ipython(), "kernel", None)
+    if kernel and kernel.get_parent()["content"].get("allow_stdin"):
         require("ipywidgets", "dev").interact(draw, **ranges)
 
 # %% ../../../nbs/library/experiments/studies/display.ipynb #6e1cbaa7
@@ -53,7 +55,7 @@ def against_best(scores: pd.DataFrame, method: str, rivals: Sequence[str], metri
         found[metric] = {"ours": cells.loc[method, metric], "best rival": best, "its score": cells.loc[best, metric]}
         found[metric] |= {
             "ratio": round(mean.loc[method, metric] / others[best], 3),
-            "p": float(f"{p[metric, best]:.2g}"),
+            "p": f"{p[metric, best]:.2g}",
         }
     return pd.DataFrame.from_dict(found, orient="index")
 
