@@ -24,8 +24,15 @@ UNIX_YEARS = (1e9, 4e9)  # 2001 to 2096; a lower count is more likely a device's
 
 # %% ../../nbs/library/files/dates.ipynb #11c93f34
 def later(moment: datetime | None, seconds: float) -> pd.Timestamp | None:
-    """That many seconds after a moment, to the microsecond; None if there is no moment."""
-    return None if moment is None else pd.Timestamp(moment) + pd.Timedelta(microseconds=round(1e6 * seconds))
+    """That many seconds after a moment, to the microsecond; None if there is no moment.
+
+    >>> later(pd.Timestamp("2024-01-01 10:00:00.013333333"), -1 / 75).isoformat()
+    '2024-01-01T10:00:00'
+    """
+    if moment is None:
+        return None
+    begin = pd.Timestamp(moment)
+    return begin.as_unit("us") + pd.Timedelta(microseconds=round(1e6 * seconds + begin.nanosecond / 1e3))
 
 # %% ../../nbs/library/files/dates.ipynb #7c5e279b
 def zone_in(text: str) -> tzinfo | None:
