@@ -49,7 +49,7 @@ def reconstructions(folder: Path) -> Figure:
         ax.plot(time, arrays["target"][row], "k", lw=0.9, label="recorded")
         ax.plot(time, arrays[protocol][row], "C1", lw=0.9, label=f"predicted, {protocol}")
         ax.set_title(
-            f"A {kind} window ({1 - share:.0%} are worse), of {arrays['subject'][row]}: mean error {error[row]:.2f}",
+            f"A {kind} window ({1 - share:.0%} are worse): error {error[row]:.2f}, person {arrays['subject'][row]}",
             loc="left",
             size=9,
             parse_math=False,
