@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CROSS_SITE', 'OURS', 'RIVALS', 'PAPER_STEPS', 'STUDIES', 'troika', 'finger', 'beats_first', 'cross_site', 'seeds',
-           'ablations', 'paper_size', 'publish', 'learning_rates']
+           'troika_seeds', 'ablations', 'paper_size', 'publish', 'learning_rates']
 
 # %% ../../../nbs/library/experiments/studies/published.ipynb #c166229c
 from collections.abc import Callable, Sequence
@@ -90,6 +90,12 @@ def seeds() -> list[Experiment]:
         for e in _site(name, method, seed=seed)
     ]
 
+# %% ../../../nbs/library/experiments/studies/published.ipynb #2f1dc9e4
+def troika_seeds() -> list[Experiment]:
+    """Two more seeds of our method and of the rival that comes within 5% of its L1 on the runners."""
+    methods = ("beats-first", "unet-augmented")
+    return [e for seed in (1, 2) for e in plan(Experiment("troika", seed=seed), methods) if e.method in methods]
+
 # %% ../../../nbs/library/experiments/studies/published.ipynb #37692f6a
 def ablations() -> list[Experiment]:
     """The extended transform for the flow and both baselines, the unwrapped arc, and our regression without turns."""
@@ -108,6 +114,7 @@ STUDIES: dict[str, tuple[str, Callable[[], list[Experiment]]]] = {
     "troika": ("ecg.csv", troika),
     "finger": ("ecg.csv", finger),
     "beats-first": ("ecg.csv", beats_first),
+    "troika-seeds": ("ecg.csv", troika_seeds),
     "cross-site": ("cross_site.csv", cross_site),
     "seeds": ("cross_site.csv", seeds),
     "ablations": ("cross_site.csv", ablations),
