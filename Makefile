@@ -4,14 +4,17 @@ READY := .venv/.ready
 CHAPTERS = $(sort $(wildcard nbs/*/[0-9]*.ipynb))
 EXACT := nbs/basics/02_affine_bridge_theorems.ipynb
 export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test floors lab export text notebook in-sync lint notebooks
+.PHONY: demo test floors lab export text notebook in-sync lint theorems notebooks
 
 demo: $(READY)  ## train on the simulated cohort, write a report, and show the bundled model
 	physiolab demo --out runs/demo
 
 test: export OMP_NUM_THREADS = 1
-test: in-sync lint notebooks  ## every check
+test: $(READY)  ## every check
+	$(MAKE) --no-print-directory --jobs 2 lint in-sync theorems
+	$(MAKE) --no-print-directory notebooks
 	pytest -n 2 --dist worksteal
 
 floors: export OMP_NUM_THREADS = 1
@@ -60,7 +63,9 @@ lint: $(READY)
 	ruff format --check .
 	mypy
 
-notebooks: $(READY)
-	MPLBACKEND=agg nbdev_test --n_workers 2
+theorems: $(READY)  ## fail if SymPy's results are not the stored ones
 	pytest -q --nbval --nbval-current-env $(EXACT)
+
+notebooks: $(READY)  ## every notebook on the simulator, then the chapters on whatever real data there is
+	PHYSIOLAB_DATA=$(CURDIR)/.venv/no-data MPLBACKEND=agg nbdev_test --n_workers 2
 	pytest -q -n 2 --dist loadscope --nbval-lax --nbval-current-env $(filter-out $(EXACT),$(CHAPTERS))

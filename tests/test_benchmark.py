@@ -69,11 +69,11 @@ def test_the_classical_tracker_follows_runners(real):
     assert np.mean(np.abs(rates - np.array([heart_rate(b[np.isfinite(b)]) for b in windows.beats]))) < 2.5
 
 
-def test_a_crowd_is_trained_plainly_by_our_flow_and_its_rivals_alike(real):
-    real("challenge2015")
-    for name, stretch in (("challenge2015", 0), ("simulated", 0.25)):
+def test_a_crowd_is_trained_plainly_by_our_flow_and_its_rivals_alike(monkeypatch):
+    for crowd, stretch in ((12, 0), (13, 0.25)):  # the simulator has 12 people
+        monkeypatch.setattr("physiolab.experiments.experiment.CROWD", crowd)
         methods = ("cylinder-bridge", "direct-augmented", "affine-augmented")
-        [varied] = {Experiment(name, method, "pulse").recipe().augmentation for method in methods}
+        [varied] = {Experiment("simulated", method, "pulse").recipe().augmentation for method in methods}
         assert varied.stretch == stretch and varied.hide_ecg
 
 

@@ -120,7 +120,7 @@ def test_a_translated_folder_moves_and_migrates(cli, study):
 
 
 def test_a_study_names_nobody_in_its_model_and_resumes_after_a_move(cli, study, monkeypatch):
-    cli(f"train m.csv {QUICK} --out {{a}}.safetensors")
+    cli(f"train m.csv {QUICK} --folds 0 --out {{a}}.safetensors")
     header = Path("{a}.safetensors").read_bytes().decode("latin-1")
     assert not [name for name in ("ller", "Zo\\", "p0", "raw") if name in header[: header.index("weight")]]
     assert not [path for path, content in contents(study / "{a}.run").items() if str(study).encode() in content]
@@ -130,7 +130,7 @@ def test_a_study_names_nobody_in_its_model_and_resumes_after_a_move(cli, study, 
         shutil.move(name, moved)
     monkeypatch.chdir(moved)
     before = {path: path.stat().st_mtime_ns for path in moved.rglob("model.safetensors")}
-    cli(f"train m.csv {QUICK} --out {{a}}.safetensors")
+    cli(f"train m.csv {QUICK} --folds 0 --out {{a}}.safetensors")
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
     Path("renamed.csv").write_text(

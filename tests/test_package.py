@@ -102,6 +102,6 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, save, person):
 
     save(tmp_path / "wrist.csv", person, ppg="ppg_wrist")
     assert "100% usable" in call(physiolab, "translate", "wrist.csv", "--out", "ecg.csv")
-    call(physiolab, "demo", "--out", "demo")
+    call(physiolab, "demo", "--steps", "10", "--out", "demo")
     assert (tmp_path / "demo/report.html").read_text("utf-8").count("data:image/png") >= 8
     assert len(list(tmp_path.glob("demo/*/*/fold-0/fold.ipynb"))) == 2

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import edfio
 import numpy as np
@@ -238,7 +239,12 @@ def test_onnx_matches_torch(cli, model, person, name):
     from physiolab.inference.onnx import Graph
 
     chosen = model.calibrate(person) if name == "calibrated" else physiolab.load_model(name)
-    chosen.save("model.safetensors")
+    if name == "scg":  # tracing takes seconds for each evaluation, so keep two views and two draws of one step
+        fewer = chosen.checkpoint.recipe.but(views=2, samples=2, steps=1)
+        replace(chosen.checkpoint, recipe=fewer).save(Path("model.safetensors"))
+        chosen = physiolab.load_model("model.safetensors")
+    else:
+        chosen.save("model.safetensors")
     cli("export model.safetensors --out model.onnx")
     session, graph = onnxruntime.InferenceSession("model.onnx"), Graph(chosen.method)
     inputs = graph.export.example(5)

@@ -30,15 +30,19 @@ from physiolab.cli.options import (
 )
 
 # %% ../../nbs/library/cli/experiments.ipynb #9fdd45cb
-def demo(out: Annotated[Path, Option(help="Where to write the result.")] = Path("runs/demo"), jobs: Jobs = 0) -> None:
+def demo(
+    out: Annotated[Path, Option(help="Where to write the result.")] = Path("runs/demo"),
+    steps: Annotated[int, Option(min=1, help="Training steps of BeatFlow; the cylinder flow gets up to 400.")] = 1000,
+    jobs: Jobs = 0,
+) -> None:
     """Train both flows on simulated people, write a report, and try the bundled model."""
     from physiolab.data.simulate import simulate
     from physiolab.experiments import runner
     from physiolab.experiments.experiment import Experiment
     from physiolab.inference.model import load_model
 
-    ecg = runner.plan(Experiment("simulated", "beatflow", "ecg", steps=1000, support=0), folds=["0"])
-    pulse = runner.plan(Experiment("simulated", "cylinder", "pulse", steps=400), folds=["0"])
+    ecg = runner.plan(Experiment("simulated", "beatflow", "ecg", steps=steps, support=0), folds=["0"])
+    pulse = runner.plan(Experiment("simulated", "cylinder", "pulse", steps=min(steps, 400)), folds=["0"])
     runner.run(sorted(ecg + pulse, key=lambda experiment: not experiment.steps), out, jobs)
     stranger = simulate(seed=1000)
     result = load_model().calibrate(stranger).translate(stranger)
