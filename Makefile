@@ -29,7 +29,7 @@ lab: $(READY)  ## open the notebooks
 
 $(READY): settings.ini constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # Removes the exported modules first, because nbdev keeps those of deleted notebooks.
