@@ -1,10 +1,10 @@
-import configparser
 import os
 import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -43,12 +43,9 @@ def test_the_layer_check_finds_a_planted_fault(tmp_path, module, line, verdict):
 
 
 def test_every_dependency_has_a_floor():
-    settings = configparser.ConfigParser()
-    settings.read(ROOT / "settings.ini", "utf-8")
-    wanted = [
-        words.split() for name, words in settings["DEFAULT"].items() if re.fullmatch(r"(?!dev).*requirements", name)
-    ]
-    assert len(wanted) == 4 and not [word for words in wanted for word in words if ">=" not in word]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    wanted = project["dependencies"] + [name for extra in project["optional-dependencies"].values() for name in extra]
+    assert [name for name in wanted if not re.search("[>=]=", name)] == ["physiolab[cluster,onnx,bench]"]
 
 
 def test_help_imports_nothing_heavy():
@@ -91,7 +88,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, save, person):
         return subprocess.run(words, cwd=tmp_path, env=clean, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     shutil.copytree(ROOT / "physiolab", tmp_path / "source/physiolab")
-    for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     call(sys.executable, "-m", "build", "--outdir", ".", "source")
     call(sys.executable, "-m", "venv", "--without-pip", "env")

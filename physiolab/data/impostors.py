@@ -86,7 +86,7 @@ def knocks(rng: np.random.Generator, length: int, per_second: float) -> np.ndarr
 # %% ../../nbs/library/data/impostors.ipynb #aba8012e
 def _flicker(rng: np.random.Generator, length: int) -> np.ndarray:
     """A sine, or a square, sawtooth, rectified or arbitrary wave in white noise, as some device samples it."""
-    fs = rng.choice([25, 25, 30, 50, 64, 100, 125])
+    fs = int(rng.choice([25, 25, 30, 50, 64, 100, 125]))
     t, hz = (
         np.arange(int(length / RATE * fs) + 2) / fs,
         rng.uniform(0.5, 3.5) if rng.random() < 0.85 else rng.uniform(0.3, 7),

@@ -97,7 +97,7 @@ def _row_times(t: np.ndarray, rows: Sequence[int]) -> tuple[np.ndarray, float, n
     steps = np.diff(t[known])
     if (steps < -STEP_BACK_S).any() or (not period and (steps < 0).any()):
         k = int(np.argmax(steps < min(0, max(-STEP_BACK_S, steps.min() / 2))))
-        row = rows[known[k + 1]] if len(rows) else known[k + 1] + 1
+        row = rows[int(known[k + 1])] if len(rows) else known[k + 1] + 1
         raise InputError(f"Time runs backwards by {-steps[k]:g} s at row {row}. Sort or fix the rows.")
     if not period:
         raise InputError("The time column never advances. Pass --fs HZ and --channel time=none.")

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..parallel import Item, Made, side_by_side
+from ..parallel import side_by_side
 
 # %% ../../nbs/library/inference/batch.ipynb #af359d86
 MANY = 32  # files, from which processes pay for their start
 
 
-def each(
+def each[Item, Made](
     job: Callable[[Item], Made], items: Sequence[Item], progress: bool = True, portable: bool = False
 ) -> Iterator[Made | InputError]:
     """For each item in order, what the job made of it, or the `InputError` that it raised.

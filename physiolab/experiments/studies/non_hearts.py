@@ -39,7 +39,7 @@ def non_hearts(moving: Iterable[Recording] = (), each: int = 12, seed: int = 0) 
     rng = np.random.default_rng(seed)
     for kind in ("tone", "flicker", "narrow-band noise", "bumps"):
         for k in range(each):
-            fs = rng.choice([25, 50, 64, 125])
+            fs = int(rng.choice([25, 50, 64, 125]))
             yield Recording({"ppg": Channel(2e4 + 300 * _made(kind, rng, fs), fs, kind="ppg")}, f"{kind} {k}", kind)
     for recording in moving:
         axes = {axis: recording.pick(axis) for axis in ACC}

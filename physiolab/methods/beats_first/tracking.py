@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['PIECE', 'OVERLAP', 'BLOCK', 'MARGIN', 'SURE', 'DOUBT', 'FLIP', 'LEAVE', 'SPAN_BEATS', 'WANDER', 'STEADY_CHANGE',
-           'STEADY_SHARE', 'STILL', 'LOPSIDED', 'AROUND_S', 'Network', 'Found', 'Track', 'describe', 'lasting',
-           'lifelike', 'stopped', 'track', 'in_blocks']
+           'STEADY_SHARE', 'STILL', 'LOPSIDED', 'AROUND_S', 'Network', 'Track', 'describe', 'lasting', 'lifelike',
+           'stopped', 'track', 'in_blocks']
 
 # %% ../../../nbs/library/methods/beats_first/tracking.ipynb #b1d79d5f
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from scipy import ndimage, signal
@@ -155,10 +155,7 @@ def track(network: Network, stream: np.ndarray) -> Track:
     return Track(*pulses)
 
 # %% ../../../nbs/library/methods/beats_first/tracking.ipynb #fd600c4d
-Found = TypeVar("Found", Track, Beats)
-
-
-def in_blocks(find: Callable[[np.ndarray], Found], stream: Any) -> Found:
+def in_blocks[Found: (Track, Beats)](find: Callable[[np.ndarray], Found], stream: Any) -> Found:
     """What `find` makes of a stream of any length, joined from overlapping blocks. It is sliced as an array is."""
     length = stream.shape[1]
     if length <= BLOCK // 4:
