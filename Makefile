@@ -13,8 +13,7 @@ demo: $(READY)  ## train on the simulated cohort, write a report, and show the b
 
 test: export OMP_NUM_THREADS = 1
 test: $(READY)  ## every check
-	$(MAKE) --no-print-directory --jobs 2 lint in-sync theorems
-	$(MAKE) --no-print-directory notebooks
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint in-sync theorems notebooks
 	pytest -n 2 --dist worksteal
 
 floors: export OMP_NUM_THREADS = 1

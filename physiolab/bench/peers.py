@@ -41,7 +41,8 @@ pd.DataFrame(dict(bpm=bpm)).to_csv(sys.argv[2], index=False)
 # %% ../../nbs/library/bench/peers.ipynb #0c7f5688
 def _rate_error(rates: np.ndarray, seconds: float, shifts: int = 1) -> str:
     true = BeatList.of(true_beats(seconds)).rates(STEP_S * np.arange(len(rates) + shifts))
-    error = min(np.nanmean(np.abs(rates - true[k : k + len(rates)])) for k in range(shifts))
+    differences = [rates - true[k : k + len(rates)] for k in range(shifts)]
+    error = min(np.nanmean(np.abs(difference)) for difference in differences)
     return f"{error:.1f} bpm off, {np.isnan(rates).mean():.0%} empty"
 
 

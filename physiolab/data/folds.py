@@ -93,8 +93,9 @@ def _amounts(windows: Inputs, rows: np.ndarray) -> np.ndarray:
     """How much the first 1, 2, ... of these windows hold: beats, or for sliding windows the seconds they cover."""
     if not windows.spec.stride:
         return np.arange(1, len(rows) + 1)
-    fresh = np.minimum(np.diff(windows.start[rows]), windows.spec.span)
-    fresh[windows.record[rows[1:]] != windows.record[rows[:-1]]] = windows.spec.span
+    starts, records = windows.start[rows], windows.record[rows]
+    fresh, new_record = np.minimum(np.diff(starts), windows.spec.span), records[1:] != records[:-1]
+    fresh[new_record] = windows.spec.span
     return np.cumsum([windows.spec.span, *fresh]) / windows.spec.rate
 
 # %% ../../nbs/library/data/folds.ipynb #c03c029e
@@ -112,8 +113,10 @@ def calibrations(windows: Windows, size: int) -> tuple[list[tuple[np.ndarray, np
         long_enough = all(_amounts(windows, rows)[-1] >= 2 * size for rows in records)
         for rows in records if long_enough else [np.concatenate(records)]:
             later = rows[len(support := earliest(windows, rows, size)) :]
-            same_record = windows.record[later] == windows.record[support[-1]]
-            query = later[~same_record | (windows.start[later] >= windows.start[support[-1]] + windows.spec.span)]
+            last = int(support[-1])
+            same_record = windows.record[later] == windows.record[last]
+            clear = windows.start[later] >= windows.start[last] + windows.spec.span
+            query = later[~same_record | clear]
             if len(query):
                 check_disjoint(windows.select(support), windows.select(query))
                 pairs.append((support, query))

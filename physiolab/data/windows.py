@@ -103,7 +103,8 @@ class Windows(Inputs):
     def marks(self, each: int = 0) -> set[str]:
         """Fingerprints of the source's windows: of all, or of about `each` in every record. They name nobody."""
         rows = [np.flatnonzero(self.record == record) for record in np.unique(self.record)]
-        chosen = self.x[np.concatenate([own[:: max(1, len(own) // each) if each else 1] for own in rows]), 0]
+        spread = np.concatenate([own[:: max(1, len(own) // each) if each else 1] for own in rows])
+        chosen = self.x[spread, 0]
         coarse = chosen[:, :: self.spec.span // 128]  # ups and downs survive another machine's rounding
         patterns = np.hstack([coarse > 0, np.diff(coarse) > 0])[coarse.any(1)]
         return {hashlib.sha256(pattern.tobytes()).hexdigest()[:12] for pattern in patterns}

@@ -59,9 +59,9 @@ def _whole_rows(reading: Reading, stamps: pd.Series) -> slice:
     if len(t) < 8:
         return slice(None)
     opening, closing = t[1] - t[0], t[-1] - t[-2]
-    far = max(
-        far, 1.5 * np.nanmax(np.diff(t[1:-1][: 10**5]), initial=0) if np.mean(t[1:200] == t[:-1][:199]) > 0.5 else 0
-    )
+    repeated, inner = t[1:200] == t[:-1][:199], t[1:-1][: 10**5]
+    if np.mean(repeated) > 0.5:
+        far = max(far, 1.5 * np.nanmax(np.diff(inner), initial=0))
     first = unreadable[0] or opening < -STEP_BACK_S or opening > far
     last = unreadable[-1] or closing < -STEP_BACK_S or far < closing < LONGEST_DAYS * 86400
     return slice(int(first), -1 if last else None)

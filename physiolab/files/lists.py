@@ -77,7 +77,9 @@ def _stamps(column: pd.Series, fs: float | None, unit: str, confirmed: bool) -> 
         scale = seconds_in(unit) or next(iter(named + unix), None) or (1 / fs if fs else None)
         if not scale and not confirmed and 20 < np.nanmedian(np.diff(t)) < 5000:
             raise InputError(f"{name!r} may count milliseconds or samples. Pass --channel time_unit=ms, or --fs HZ.")
-        t, clock = t * (scale or _unit((t[8:] - t[:-8]) / 8) or 1), 0.0
+        over_eight = t[8:] - t[:-8]
+        scale = scale or _unit(over_eight / 8) or 1
+        t, clock = t * scale, 0.0
         if unix:
             t, clock, started = t - first * unix[0], first * unix[0], later(EPOCH, first * unix[0])
     else:

@@ -83,9 +83,8 @@ def in_g(channels: dict[str, Channel]) -> dict[str, Channel]:
     if scale is None:
         length = min(len(c.values) for c in axes.values())
         every = 1 + length // 10**4
-        sizes = np.concatenate(
-            [np.linalg.norm([c.values[part][::every] for c in axes.values()], axis=0) for part in in_pieces(length)]
-        )
+        thinned = ([c.values[part][::every] for c in axes.values()] for part in in_pieces(length))
+        sizes = np.concatenate([np.linalg.norm(piece, axis=0) for piece in thinned])
         usual = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 1.0
         known = [unit for unit in (1, 9.80665, 64, 1000) if 0.7 < usual / unit < 2.2]
         scale = known[0] if known else max(usual, 1.0)

@@ -213,7 +213,8 @@ def _started(frame: pd.DataFrame, readings: list[Reading]) -> pd.Timestamp | Non
         if re.search(r"\b(date|datum|day)\b", words(name))
     ]
     for reading in readings:
-        began, both = reading.started, np.isfinite(reading.t[:9999] + readings[0].t[:9999])
+        summed = reading.t[:9999] + readings[0].t[:9999]
+        began, both = reading.started, np.isfinite(summed)
         if began is None and days and len(days[0]) == 1 and re.match(r"\d+:\d\d:", str(frame[reading.name].iloc[row])):
             began = days[0][0].normalize()
         if began is not None and both[row:].any():

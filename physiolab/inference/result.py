@@ -101,10 +101,8 @@ class Result:
         if half is not None:
             signals |= {"low": roomy(len(half)), "high": roomy(len(half))}
             for part in in_pieces(len(half)):
-                signals["low"][part], signals["high"][part] = (
-                    self.signal[part] - half[part],
-                    self.signal[part] + half[part],
-                )
+                middle, reach = self.signal[part], half[part]
+                signals["low"][part], signals["high"][part] = middle - reach, middle + reach
         return signals
 
     def plot(self, start: float | None = None, seconds: float = 10) -> "Figure":

@@ -69,7 +69,9 @@ def _follow(blocks: list[np.ndarray], second: np.ndarray, lag: float) -> np.ndar
         if len(near) and cost.min() < CLEAN_S:
             credit = np.where(locked, np.minimum(cost, wrong), 2 * wrong + 0.005) + 0.002
         scores = totals[parents] + len(block) * np.log(credit + 0.001)
-        scores[len(lags) :] += STEP_COST + SIZE_COST * np.log1p(np.abs(tried[len(lags) :] - lags[0]))
+        jumps = tried[len(lags) :] - lags[0]
+        price = STEP_COST + SIZE_COST * np.log1p(np.abs(jumps))
+        scores[len(lags) :] += price
         tried = tried + locked * left
         order = np.argsort(scores, kind="stable")
         kept = order[np.sort(np.unique(np.rint(tried[order] / 0.05), return_index=True)[1])][:BEAM]
@@ -142,7 +144,8 @@ def _parts(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarra
             np.abs(nearest(first[rows] + x, second) - first[rows] - x).clip(max=LOCKED_S) for x in path[k : k + 2]
         )
         at = rows[0] + np.argmin(np.cumsum(np.append(0, old - new)))
-        lags[rows] = np.where(rows < at, path[k], path[k + 1])
+        before, after = path[k : k + 2]
+        lags[rows] = np.where(rows < at, before, after)
         part[at:] += 1
     return lags, part
 

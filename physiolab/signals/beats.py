@@ -100,7 +100,8 @@ def pulse_phase(ppg: np.ndarray, fs: float) -> np.ndarray:
     cycles = np.zeros(rows.shape)
     for row, z in zip(cycles, rows, strict=True):
         if len(peaks := _prominent(z, fs)) > 1:
-            row[:] = np.interp(np.minimum(samples, peaks[-1] - 1), peaks, np.arange(len(peaks)))
+            held = np.minimum(samples, int(peaks[-1]) - 1)
+            row[:] = np.interp(held, peaks, np.arange(len(peaks)))
     return (cycles - np.floor(cycles)).reshape(ppg.shape)
 
 # %% ../../nbs/library/signals/beats.ipynb #7a63cbc3

@@ -32,7 +32,8 @@ def rhythm_of(beats: np.ndarray) -> np.ndarray:
     logs = np.log(intervals[judged].clip(0.1))
     width, unrepeated = min(STRETCH, len(logs) - 1 | 1), np.full(len(logs), np.inf)
     for lag in (3, 2, 1):
-        change = np.pad(np.abs(logs[lag:] - logs[:-lag]), (lag, 0), mode="reflect")
+        steps = logs[lag:] - logs[:-lag]
+        change = np.pad(np.abs(steps), (lag, 0), mode="reflect")
         np.minimum(unrepeated, ndimage.median_filter(change, width, mode="mirror"), out=unrepeated)
     odd = ndimage.uniform_filter1d((change > ODD_CHANGE).astype(float), width, mode="mirror")
     del logs, change  # a fortnight has millions of beats

@@ -36,7 +36,8 @@ def band_powers(run: BeatList) -> dict[str, float]:
 def _runs(normal: BeatList) -> list[BeatList]:
     """The stretches that have only short holes, and few."""
     known = np.flatnonzero(np.isfinite(normal.intervals))
-    holes = np.diff(normal.times[known]) - normal.intervals[known[1:]]
+    times, intervals = normal.times[known], normal.intervals[known]
+    holes = np.diff(times) - intervals[1:]
     spans = (slice(own[0], own[-1] + 1) for own in np.split(known, np.flatnonzero(holes > LONGEST_HOLE_S) + 1))
     runs = (BeatList(normal.times[span], normal.intervals[span]) for span in spans)
     return [

@@ -110,7 +110,8 @@ def best_path(evidence: np.ndarray, scores: np.ndarray) -> np.ndarray:
         best = options.argmax(2)
         step[:, t : t + SHORTEST] = LONGEST - best
         reached = np.take_along_axis(options, best[..., None], 2)[..., 0]
-        total[:, LONGEST + t : LONGEST + t + SHORTEST] = reached + gains[:, t : t + SHORTEST]
+        gained = gains[:, t : t + SHORTEST]
+        total[:, LONGEST + t : LONGEST + t + SHORTEST] = reached + gained
     chosen, rows = np.zeros((length, count), bool), np.arange(count)
     at = length - LONGEST + total[:, -LONGEST:].argmax(1)
     while len(rows):
