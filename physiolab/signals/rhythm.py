@@ -36,6 +36,6 @@ def rhythm_of(beats: np.ndarray) -> np.ndarray:
         change = np.pad(np.abs(steps), (lag, 0), mode="reflect")
         np.minimum(unrepeated, ndimage.median_filter(change, width, mode="mirror"), out=unrepeated)
     odd = ndimage.uniform_filter1d((change > ODD_CHANGE).astype(float), width, mode="mirror")
-    del logs, change  # a fortnight has millions of beats
+    del logs, steps, change  # a fortnight has millions of beats
     kinds = np.select([unrepeated > IRREGULAR_CHANGE, odd > ODD_SHARE], [IRREGULAR, ECTOPIC], STEADY)
     return kinds.take(np.searchsorted(judged, np.arange(len(beats)) - 1), mode="clip")
