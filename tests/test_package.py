@@ -53,6 +53,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
 
 
+def test_a_command_exits_quietly_once_torch_has_loaded_its_compiler():
+    probe = "import torch._dynamo; from physiolab.cli.main import main; main()"  # as any optimiser does
+    assert subprocess.run([sys.executable, "-c", probe, "--help"], capture_output=True, check=True).stderr == b""
+
+
 def test_beats_and_hrv_never_import_torch(save, person, tmp_path):
     save(tmp_path / "a.csv", person, ppg="ppg_wrist")
     probe = "import sys, physiolab as p; p.hrv('a.csv'); p.beats_folder('.', 'out');"
