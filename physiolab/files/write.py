@@ -26,7 +26,7 @@ from ..storage import in_pieces
 # %% ../../nbs/library/files/write.ipynb #40181a7c
 NOTICE = "Reconstructed by physiolab; not recorded; not for diagnosis"
 EDF_TYPES = {"ecg": "ECG", "pulse": "BIO", "scg": "BIO", "waveform": "BIO"}  # a label's first word, as MNE knows them
-ROWS = 2**19  # written at a time
+ROWS = 2**17  # written at a time
 
 # %% ../../nbs/library/files/write.ipynb #38e2fa3e
 @dataclass(frozen=True, eq=False)

@@ -31,9 +31,10 @@ CLEAR = 0.9  # the confidence that both beats of an interval need, for it to cou
 # %% ../../nbs/library/inference/heartbeats.ipynb #a00daf97
 def tabled(beats: BeatList, confidence: np.ndarray) -> pd.DataFrame:
     """The table of these beats."""
+    irregular = rhythm_of(beats.times) == IRREGULAR
     columns = {"time_s": beats.times, "confidence": confidence, "interval_s": beats.intervals}
     rates = 60 / np.maximum(beats.intervals, 1e-3)
-    return pd.DataFrame(columns | {"heart_rate_bpm": rates, "irregular": rhythm_of(beats.times) == IRREGULAR})
+    return pd.DataFrame(columns | {"heart_rate_bpm": rates, "irregular": irregular})
 
 # %% ../../nbs/library/inference/heartbeats.ipynb #a1a06008
 def beat_table(times: np.ndarray, confidence: np.ndarray, gaps: np.ndarray, seconds: float) -> pd.DataFrame:
@@ -42,6 +43,7 @@ def beat_table(times: np.ndarray, confidence: np.ndarray, gaps: np.ndarray, seco
     kept = (times >= 0) & (times < seconds) & (edges % 2 == 0)
     beats = BeatList.of(times[kept])
     beats.intervals[np.diff(edges[kept], prepend=0) > 0] = np.nan
+    del edges
     return tabled(beats, confidence[kept])
 
 # %% ../../nbs/library/inference/heartbeats.ipynb #79b6c55f

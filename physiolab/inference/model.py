@@ -166,11 +166,13 @@ class Model:
         half = widths[0].values if widths else None
         confidence, gaps = _rated(beats, output, half)
         times = self.method.listed_beats(output, roles, beats)
-        sureness = np.interp(times, beats.times, beats.confidence) if len(beats.times) else np.zeros(len(times))
+        left_out, known = beats.left_out(), (beats.times, beats.confidence)
+        del beats  # a fortnight's take hundreds of MB, and so does its table
+        sureness = np.interp(times, *known) if len(known[0]) else np.zeros(len(times))
         table = beat_table(times, sureness, gaps, len(output.values) / output.fs)
         table["time_s"] += start
         return Result(
-            "", output.values, confidence, output.fs, table, roles["source"], beats.left_out(), start, half_width=half
+            "", output.values, confidence, output.fs, table, roles["source"], left_out, start, half_width=half
         )
 
     def calibrate(

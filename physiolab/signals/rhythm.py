@@ -30,12 +30,13 @@ def rhythm_of(beats: np.ndarray) -> np.ndarray:
     if len(judged) < 6:
         return np.full(len(beats), STEADY)
     logs = np.log(intervals[judged].clip(0.1))
+    del intervals
     width, unrepeated = min(STRETCH, len(logs) - 1 | 1), np.full(len(logs), np.inf)
     for lag in (3, 2, 1):
-        steps = logs[lag:] - logs[:-lag]
-        change = np.pad(np.abs(steps), (lag, 0), mode="reflect")
+        change = logs[lag:] - logs[:-lag]
+        change = np.pad(np.abs(change, out=change), (lag, 0), mode="reflect")
         np.minimum(unrepeated, ndimage.median_filter(change, width, mode="mirror"), out=unrepeated)
     odd = ndimage.uniform_filter1d((change > ODD_CHANGE).astype(float), width, mode="mirror")
-    del logs, steps, change  # a fortnight has millions of beats
+    del logs, change  # a fortnight has millions of beats
     kinds = np.select([unrepeated > IRREGULAR_CHANGE, odd > ODD_SHARE], [IRREGULAR, ECTOPIC], STEADY)
     return kinds.take(np.searchsorted(judged, np.arange(len(beats)) - 1), mode="clip")
