@@ -49,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # a process of its own
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin beside ours
         gc.set_threshold(50_000)  # collecting among imports, and at exit, is a tenth of a short run
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # triton would print its objects as leaks
+        atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # or triton would report leaks
     try:
         app(arguments, prog_name="physiolab")
     except InputError as error:
